@@ -22,6 +22,7 @@ from lmbase.data.rows import Row, sequences_of
 from lmbase.data.templates import Template
 from lmbase.errors import InputError, TrainingError
 from lmbase.fourbit import keep_trainable
+from lmbase.models import disable_dropout
 from lmbase.scoring.cache import weights_digest
 from lmbase.scoring.scorer import Scores
 from quant import HaloConfig
@@ -89,9 +90,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
                 "Set `router_aux_loss_coef=0.0` to train without it."
             )
         if args.disable_dropout:
-            for module in self.model.modules():  # TRL reaches only the dropout that is a module.
-                if isinstance(getattr(module, "attention_dropout", None), float):
-                    module.attention_dropout = 0.0
+            disable_dropout(self.model)  # TRL reaches only the dropout that is a module.
         if self._is_batchwise and args.ratio != "simpo" and (args.precompute_ref_log_probs or args.fsdp):
             raise InputError(
                 "With one HALO scale a tensor, a row's score depends on its batch, so the reference cannot be "

@@ -42,6 +42,7 @@ class PackedTrainer(BaseTrainer):
     """Subclasses give `_losses`, `_weight` and `_starting_weights`. Data sets are lists of `Row`."""
 
     control: Any
+    rehearses = True  # Off where the same model has just been trained on like rows.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, data_collator=collate, **kwargs)
@@ -210,4 +211,5 @@ class _Guards(TrainerCallback):
         state.compute_steps(args, state.max_steps)  # A resume would keep the checkpoint's intervals.
         counts = [entry["num_tokens"] for entry in state.log_history if "num_tokens" in entry]
         self._trainer._tokens, self._trainer._tally = max(counts, default=0), Tally()
-        self._trainer._rehearse()
+        if self._trainer.rehearses:
+            self._trainer._rehearse()

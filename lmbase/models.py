@@ -96,3 +96,11 @@ def inference_place() -> tuple[torch.device, torch.dtype]:
     """Where, and in what precision, a model that only answers is run."""
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     return device, torch.bfloat16 if has_fast_bf16(device) else torch.float32
+
+
+def disable_dropout(model: Any) -> None:
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        if isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0
