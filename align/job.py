@@ -69,7 +69,7 @@ class TuningJob:
         if not all(logps.isfinite().all() for logps in end):
             raise TrainingError("The held-out loss is not finite after training. Lower the learning rate.")
         answers_after = self._sample(trainer, progress, "Samples, after")
-        with folder.new_model() as path:
+        with folder.new_folder("model") as path:
             self._save(trainer.model, path)
         if not rows:
             return metrics

@@ -23,7 +23,7 @@ from lmbase.hub import ModelSource, locate_model
 
 
 @contextmanager
-def _loading(what: str, source: ModelSource) -> Iterator[None]:
+def loading(what: str, source: ModelSource) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
@@ -35,7 +35,7 @@ def _loading(what: str, source: ModelSource) -> Iterator[None]:
 
 
 def load_config(source: ModelSource) -> Any:
-    with _loading("config", source.weights):
+    with loading("config", source.weights):
         config = AutoConfig.from_pretrained(source.weights.name, **source.weights.options)
     causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     # transformers will load BERT and its kin as causal models, in which every token sees its own answer.
@@ -46,7 +46,7 @@ def load_config(source: ModelSource) -> Any:
 
 def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Any:
     """`chat_template` is a Jinja file, or a model to borrow the template of."""
-    with _loading("tokenizer", source):
+    with loading("tokenizer", source):
         if source.base and not has_file(source.name, "tokenizer_config.json", revision=source.revision):
             source = source.base
         tokenizer = AutoTokenizer.from_pretrained(source.name, **source.options)
@@ -70,7 +70,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | N
     """
     fourbit.import_bitsandbytes()
     weights = source.weights
-    with _loading("weights", weights):
+    with loading("weights", weights):
         model, report = AutoModelForCausalLM.from_pretrained(
             weights.name,
             dtype=dtype or "auto",
@@ -84,7 +84,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | N
     fourbit.keep_trainable(model)
     if source.base is None:
         return model
-    with _loading("adapter", source):
+    with loading("adapter", source):
         return PeftModel.from_pretrained(model, source.name, revision=source.revision, is_trainable=True)
 
 

@@ -15,6 +15,8 @@ from lmbase.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
+LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
+_PRODUCTS = {"prompts": "a system prompt", "attribution": "an index of rows"}
 _RECORD, _LOCK, _PARTIAL = "run.json", ".lock", ".partial"
 
 
@@ -39,6 +41,10 @@ class Run:
         return self._read(_RECORD)
 
     @property
+    def task(self) -> str:
+        return str(self.record["recipe"]["task"])
+
+    @property
     def status(self) -> str:
         """`running` (also when interrupted), `finished` or `failed`."""
         return str(self.record["status"])
@@ -51,18 +57,22 @@ class Run:
     @property
     def model_path(self) -> Path:
         """The folder that transformers or peft loads."""
-        if self.record["recipe"]["task"] == "prompts":
+        if self._product != "a model":
             raise InputError(
-                f"The run {self.path} made a system prompt, not a model. Name the model that it used."
+                f"The run {self.path} made {self._product}, not a model. Name the model that it used."
             )
         return self._result("model")
 
     @property
     def system_prompt(self) -> str:
         """What a `prompts` run found, exactly as it was scored."""
-        if self.record["recipe"]["task"] != "prompts":
-            raise InputError(f"The run {self.path} made a model, not a system prompt.")
+        if self.task != "prompts":
+            raise InputError(f"The run {self.path} made {self._product}, not a system prompt.")
         return self._result(SYSTEM_PROMPT).read_bytes().decode()
+
+    @property
+    def _product(self) -> str:
+        return _PRODUCTS.get(self.task, "a model")
 
     def _result(self, name: str) -> Path:
         if self.status != "finished":
@@ -90,6 +100,17 @@ def earlier_run(path: Path) -> Run | None:
     return None
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A place to write a file, which becomes `path` only once it is whole and on the disk."""
+    partial = path.with_name(path.name + _PARTIAL)
+    partial.unlink(missing_ok=True)
+    yield partial
+    with partial.open("r+b") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
 class RunWriter:
     """The one process that may write to a run folder. Get it from `writing`."""
 
@@ -100,12 +121,8 @@ class RunWriter:
         self._record: dict[str, Any] = {"format_version": FORMAT_VERSION}
 
     def write(self, name: str, text: str) -> None:
-        partial = self.path / (name + _PARTIAL)
-        with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.path / name)
+        with replacing(self.path / name) as partial:
+            partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
     def record(self, **entries: Any) -> None:
         self._record |= entries
@@ -122,9 +139,9 @@ class RunWriter:
         self.write(self._log.name, "".join(line + "\n" for line in kept))
 
     @contextmanager
-    def new_model(self) -> Iterator[Path]:
-        """A folder to save into, which becomes `model/` only once it is whole."""
-        partial, final = self.path / ("model" + _PARTIAL), self.path / "model"
+    def new_folder(self, name: str) -> Iterator[Path]:
+        """A folder to save into, which gets its name only once it is whole."""
+        partial, final = self.path / (name + _PARTIAL), self.path / name
         for leftover in (partial, final):
             shutil.rmtree(leftover, ignore_errors=True)
         yield partial

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from align import BPOConfig, BPOTrainer, HaloTrainer, bregman_loss
+    from attribution import AirRep, Attributor
     from lmbase.errors import InputError, TrainingError
     from lmbase.runs import Run
     from prompts import MetaSPO, Task
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AirRep",
+    "Attributor",
     "BPOConfig",
     "BPOTrainer",
     "HaloConfig",
@@ -35,6 +38,8 @@ _HOMES = {
     "bregman_loss": "align",
     "MetaSPO": "prompts",
     "Task": "prompts",
+    "AirRep": "attribution",
+    "Attributor": "attribution",
     "HaloConfig": "quant",
     "apply_halo": "quant",
     "InputError": "lmbase.errors",
@@ -48,7 +53,7 @@ _ROOT = Path(__file__).resolve().parent.parent
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for package in ("quant", "lmbase", "align", "prompts"):
+    for package in ("quant", "lmbase", "align", "prompts", "attribution"):
         spec = find_spec(package)
         if spec and spec.origin and Path(spec.origin).resolve().parent != _ROOT / package:
             raise ImportError(f"{spec.origin} shadows Trimtab's package `{package}`. Rename or move it.")

@@ -13,6 +13,8 @@ from trimtab import __version__, bundled
 from trimtab.terminal import console, inert, show_tuning_results
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run code of its own.")]
+Indexed = Annotated[Path, typer.Argument(help="A finished attribution run's folder.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -35,6 +37,7 @@ def run(
 ) -> None:
     """Run a recipe. The same command again resumes it."""
     from trimtab import runner
+    from trimtab.attribution_results import show_attribution_results
     from trimtab.prompt_results import show_prompt_results
 
     def terminate(number: int, frame: Any) -> None:
@@ -43,7 +46,8 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, terminate)
     done = runner.run(recipe, overrides)
-    (show_prompt_results if done.record["recipe"]["task"] == "prompts" else show_tuning_results)(done)
+    shows = {"prompts": show_prompt_results, "attribution": show_attribution_results}
+    shows.get(done.task, show_tuning_results)(done)
 
 
 @app.command()
@@ -63,17 +67,48 @@ def chat(
     system: Annotated[str | None, typer.Option(help="A system prompt, in place of the run's.")] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Let the model run code of its own.")
-    ] = False,
+    trust_remote_code: Trust = False,
 ) -> None:
     """Talk to the model that a run made, or under its system prompt. Each line of input is one message."""
     from lmbase.runs import Run
     from trimtab import chat
 
     finished = Run(run)
-    converse = chat.under_prompt if finished.record["recipe"]["task"] == "prompts" else chat.with_model
+    converse = chat.under_prompt if finished.task == "prompts" else chat.with_model
     converse(finished, chat.Options(system, temperature, max_new_tokens, trust_remote_code))
+
+
+@app.command()
+def explain(
+    run: Indexed,
+    prompt: Annotated[str | None, typer.Option(help="What the model was asked.")] = None,
+    response: Annotated[str | None, typer.Option(help="The answer to explain. Default: the model's own.")] = None,
+    queries: Annotated[Path | None, typer.Option(help="A file of prompts and answers, in place of one.")] = None,
+    top: Annotated[int, typer.Option(min=1, help="Rows to show at each end.")] = 5,
+    by: Annotated[str | None, typer.Option(help="A column of the corpus, to add up the scores by.")] = None,
+    keep: Annotated[int | None, typer.Option(min=1, help="Write only this many top rows to --to.")] = None,
+    drop: Annotated[int | None, typer.Option(min=1, help="Write all but this many top rows to --to.")] = None,
+    to: Annotated[Path | None, typer.Option(help="A new file, in the corpus's format.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Rank the training rows behind an answer."""
+    from trimtab import explaining
+
+    asked = explaining.Question(prompt, response, queries, top, by)
+    explaining.explain(run, asked, explaining.Copy(keep, drop, to), as_json=as_json, trusts=trust_remote_code)
+
+
+@app.command()
+def index(
+    run: Indexed,
+    file: Annotated[Path, typer.Argument(help="Another data file, or one that has grown.")],
+    trust_remote_code: Trust = False,
+) -> None:
+    """Add rows to an attribution run's index."""
+    from trimtab import explaining
+
+    explaining.add(run, file, trusts=trust_remote_code)
 
 
 def _exit(message: str, status: int) -> NoReturn:

@@ -2,17 +2,23 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from align.config import BPORecipe, TuningRecipe
-from lmbase.data.config import HubData
+from attribution.config import AttributionRecipe
+from attribution.corpus import read_corpus
+from attribution.subject import Subject
+from lmbase.data.config import CorpusConfig, HubData
 from lmbase.data.splits import read_tables, show
 from lmbase.errors import TrainingError
 from lmbase.hub import locate_model, pin_dataset
 from lmbase.progress import Progress
 from lmbase.runs import RunWriter
-from prompts.config import PromptsRecipe
 from prompts.job import PromptJob
+from trimtab.schema import AnyRecipe
+
+Data = TypeVar("Data", bound=CorpusConfig)
+Runner = Callable[[RunWriter, Progress], dict[str, Any]]
 
 
 class Job(NamedTuple):
@@ -20,60 +26,85 @@ class Job(NamedTuple):
     data: dict[str, Any]  # the ledgers
     weights: str  # a fingerprint
     begin: Callable[[], None]  # the last checks and notes, before the folder is written to
-    run: Callable[[RunWriter, Progress], dict[str, Any]]
+    run: Runner
 
 
-def prepare(recipe: TuningRecipe | PromptsRecipe, earlier: Mapping[str, Any]) -> Job:
+def prepare(recipe: AnyRecipe, earlier: Mapping[str, Any]) -> Job:
     """`earlier` is the recipe of the run in the output folder. Its hub commits hold where this one names none."""
     if isinstance(recipe, TuningRecipe):
         return _tuning(recipe, earlier)
+    if isinstance(recipe, AttributionRecipe):
+        return _attribution(recipe, earlier)
     job = PromptJob(recipe, earlier)
     return Job(job.recipe.model_dump(exclude_none=True), job.data, job.weights, job.check, job.run)
 
 
 def _tuning(recipe: TuningRecipe, earlier: Mapping[str, Any]) -> Job:
-    recipe = _with_pinned_data(recipe, earlier.get("data", {}))
-    tables = read_tables(recipe.data, pairs=isinstance(recipe, BPORecipe))
-    revision = recipe.revision or (earlier.get("revision") if earlier.get("model") == recipe.model else None)
+    data = _pinned_data(recipe.data, earlier)
+    tables = read_tables(data, pairs=isinstance(recipe, BPORecipe))
+    revision = _revision(recipe, "model", "revision", earlier)
     source = locate_model(recipe.model, revision, trust_remote_code=recipe.trust_remote_code)
-
-    import torch
 
     from align.job import TuningJob
 
-    job = TuningJob(recipe, source, tables)
+    job = TuningJob(recipe.model_copy(update={"data": data}), source, tables)
+    train = recipe.train.model_copy(update={"learning_rate": recipe.learning_rate})
+    resolved = job.recipe.model_copy(update={"revision": source.revision, "train": train})
+    return Job(
+        resolved.model_dump(exclude_none=True),
+        job.data.as_json(),
+        source.fingerprint(),
+        lambda: show(job.data),
+        _minding_memory(job.run),
+    )
 
-    def run(folder: RunWriter, progress: Progress) -> dict[str, Any]:
+
+def _attribution(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
+    keys = {"revision": "model", "encoder_revision": "encoder"}
+    recipe = recipe.model_copy(update={key: _revision(recipe, name, key, earlier) for key, name in keys.items()})
+    subject = Subject(recipe)
+    reading = read_corpus(_pinned_data(subject.data(), earlier), pairs=subject.has_pairs)
+
+    from attribution.job import AttributionJob
+
+    job = AttributionJob(recipe, subject, reading)
+    resolved, data = job.recipe.model_dump(exclude_none=True), {"train": job.corpus.as_json()}
+    return Job(resolved, data, job.weights, job.announce, _minding_memory(job.run))
+
+
+def _minding_memory(run: Runner) -> Runner:
+    import torch
+
+    def guarded(folder: RunWriter, progress: Progress) -> dict[str, Any]:
         try:
-            return job.run(folder, progress)
+            return run(folder, progress)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
                 "The device ran out of memory. Lower `train.token_budget` and run again to resume; "
                 "or, with a new `output`, lower `data.max_length` or use `lora` and `quant`."
             ) from error
 
-    train = recipe.train.model_copy(update={"learning_rate": recipe.learning_rate})
-    resolved = recipe.model_copy(update={"revision": source.revision, "train": train})
-    return Job(
-        resolved.model_dump(exclude_none=True),
-        job.data.as_json(),
-        source.fingerprint(),
-        lambda: show(job.data),
-        run,
-    )
+    return guarded
 
 
-def _with_pinned_data(recipe: TuningRecipe, earlier: dict[str, Any]) -> TuningRecipe:
+def _revision(recipe: AnyRecipe, name: str, key: str, earlier: Mapping[str, Any]) -> str | None:
+    """The commit that `key` gives for the model in `name`, or else the earlier run's for the same model."""
+    own: str | None = getattr(recipe, key)
+    return own or (earlier.get(key) if earlier.get(name) == getattr(recipe, name) else None)
+
+
+def _pinned_data(data: Data, earlier: Mapping[str, Any]) -> Data:
     """Hub data at one commit: the earlier run's, if the recipe names none."""
     pinned = {}
     for name, split in (("train", "train"), ("eval", "test")):
-        source = getattr(recipe.data, name)
+        if (source := getattr(data, name, None)) is None:
+            continue
         if isinstance(source, str) and not Path(source).is_absolute():
             source = HubData(dataset=source) if "/" in source else str(Path(source).resolve())
         if isinstance(source, HubData):
-            before = earlier.get(name)
+            before = earlier.get("data", {}).get(name)
             is_same = isinstance(before, dict) and before["dataset"] == source.dataset
-            revision = source.revision or (before.get("revision") if is_same else None)  # type: ignore[union-attr]
+            revision = source.revision or (before.get("revision") if is_same else None)
             source = pin_dataset(source.model_copy(update={"split": source.split or split, "revision": revision}))
         pinned[name] = source
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update=pinned)})
+    return data.model_copy(update=pinned)

@@ -7,9 +7,10 @@ from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from lmbase.progress import duration
 from lmbase.runs import Run
 from prompts.config import BEFORE
-from trimtab.terminal import console, duration, inert
+from trimtab.terminal import console, inert
 
 _TITLES = {
     "source": "Source tasks",

@@ -8,13 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from align.config import TuningRecipe
 from lmbase.errors import InputError, suggest
 from lmbase.section import Place, Section
-from prompts.config import PromptsRecipe
 from trimtab import bundled, yaml_text
 from trimtab.mistakes import explain
-from trimtab.schema import TASKS, keys_of, section_in, unnumbered
+from trimtab.schema import TASKS, AnyRecipe, keys_of, section_in, unnumbered
 from trimtab.yaml_text import Key
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -23,7 +21,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?|gz|arrow|jinja|j2)", re.IGNORECASE)
 
 
-def load_recipe(source: RecipeSource, overrides: Overrides | None = None) -> TuningRecipe | PromptsRecipe:
+def load_recipe(source: RecipeSource, overrides: Overrides | None = None) -> AnyRecipe:
     file = None if isinstance(source, Mapping) else _find(os.fspath(source))
     name = "the recipe" if file is None else os.fspath(source)  # type: ignore[arg-type]
     data, lines = (_plain(source), {}) if file is None else _read(file, name)

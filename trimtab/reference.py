@@ -13,6 +13,8 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import models_json_schema
 
 from align.config import BPORecipe
+from attribution.config import AttributionRecipe
+from lmbase.section import Recipe
 from prompts.config import PromptsRecipe
 from trimtab.schema import TASKS, keys_of, section_in
 
@@ -22,6 +24,11 @@ _INTRODUCTION = """\
 Every key of every task. [Recipes and runs](recipes.md) explains the format.
 `make reference` writes this page and [recipe.schema.json](recipe.schema.json) from the code.
 """
+_HEADINGS: dict[type[Recipe], str] = {
+    BPORecipe: "`sft` and `bpo`",
+    PromptsRecipe: "`prompts`",
+    AttributionRecipe: "`attribution`",
+}
 # Sections that stand for their twins, which are left out.
 _TITLES = {
     "data.train": "`data.train` and `data.eval` on the hub",
@@ -37,8 +44,10 @@ def pages() -> dict[str, str]:
 
 def _markdown() -> str:
     text = _INTRODUCTION
-    for heading, recipe in (("`sft` and `bpo`", BPORecipe), ("`prompts`", PromptsRecipe)):
+    for recipe, heading in _HEADINGS.items():
         keys = [(key, field) for key, field in keys_of(recipe) if _TITLES.get(".".join(key[:-1])) != ""]
+        if recipe is AttributionRecipe:  # Its other sections are those of `bpo`.
+            keys = [(key, field) for key, field in keys if key[:-1] in ((), ("labels",), ("fit",))]
         sections = list(dict.fromkeys(key[:-1] for key, _ in keys))
         keys.sort(key=lambda item: sections.index(item[0][:-1]))
         text += f"\n## {heading}\n"
@@ -65,17 +74,14 @@ def _meaning(field: FieldInfo) -> str:
 
 def _schema() -> dict[str, Any]:
     """`sft` has the schema of `bpo`; what depends on that difference is left to the loader."""
-    _, schema = models_json_schema(
-        [(BPORecipe, "validation"), (PromptsRecipe, "validation")], title="Trimtab recipe"
-    )
-    for recipe in (BPORecipe, PromptsRecipe):
+    _, schema = models_json_schema([(recipe, "validation") for recipe in _HEADINGS], title="Trimtab recipe")
+    for recipe in _HEADINGS:
         schema["$defs"][recipe.__name__]["required"].remove("output")
-    return schema | {
-        "properties": {"task": {"enum": list(TASKS)}},
-        "if": {"properties": {"task": {"const": "prompts"}}},
-        "then": {"$ref": "#/$defs/PromptsRecipe"},
-        "else": {"$ref": "#/$defs/BPORecipe"},
-    }
+    branches = [
+        {"if": {"properties": {"task": {"const": task}}}, "then": {"$ref": f"#/$defs/{recipe.__name__}"}}
+        for task, recipe in (TASKS | {"sft": BPORecipe}).items()
+    ]
+    return schema | {"properties": {"task": {"enum": list(TASKS)}}, "required": ["task"], "allOf": branches}
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from lmbase.errors import InputError
-from lmbase.runs import REPLIES, Run
+from lmbase.runs import ENCODER, LABELS, REPLIES, Run
 
 # Keys that leave the result as it is, up to rounding. The data is compared by its content.
 _FREE = (
@@ -35,10 +35,12 @@ _FREE = (
 def is_binding(run: Run) -> bool:
     """Whether the run holds work that only its own recipe may go on with.
 
-    A failed search does not: its recipe may need mending, and a cached reply is right for any recipe.
+    A failed search does not: its recipe may need mending, and a cached reply is right for any recipe. Nor do
+    the labels of a failed attribution run, which are known by what made them.
     """
-    is_searching = run.status == "running" and (run.path / REPLIES).exists()
-    return run.status == "finished" or is_searching or any(run.path.glob("checkpoints/checkpoint-*"))
+    is_under_way = run.status == "running" and any((run.path / name).exists() for name in (REPLIES, LABELS))
+    has_stages = (run.path / ENCODER).exists() or any(run.path.glob("checkpoints/checkpoint-*"))
+    return run.status == "finished" or is_under_way or has_stages
 
 
 def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], weights: str) -> None:
@@ -49,7 +51,9 @@ def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], wei
         for key in old | new
         if old.get(key) != new.get(key)
     ]
-    was, now = ([v for key, v in flat.items() if key.endswith(("model", "model.name"))] for flat in (old, new))
+    was, now = (
+        [v for key, v in flat.items() if key.endswith(("model", "model.name", "encoder"))] for flat in (old, new)
+    )
     if was == now and record["model_fingerprint"] != weights:
         changes.append(f"model: the weights in {' or '.join(dict.fromkeys(now))} changed")
     for name in record["data"] | dict(data):

@@ -6,14 +6,17 @@ from typing import get_args
 from pydantic.fields import FieldInfo
 
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
+from attribution.config import AttributionRecipe
 from lmbase.section import Section
 from prompts.config import PromptsRecipe
 from trimtab.yaml_text import Key
 
-TASKS: dict[str, type[TuningRecipe | PromptsRecipe]] = {
+AnyRecipe = TuningRecipe | PromptsRecipe | AttributionRecipe
+TASKS: dict[str, type[AnyRecipe]] = {
     "sft": SFTRecipe,
     "bpo": BPORecipe,
     "prompts": PromptsRecipe,
+    "attribution": AttributionRecipe,
 }
 
 

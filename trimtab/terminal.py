@@ -12,11 +12,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Table
 from rich.text import Text
 
+from lmbase.progress import duration
 from lmbase.runs import Run
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LINE_SECONDS = 15
-_PACKAGES = ("trimtab", "prompts", "align", "lmbase", "quant")
+_PACKAGES = ("trimtab", "attribution", "prompts", "align", "lmbase", "quant")
 _LABELS = {
     "loss": "Loss",
     "accuracy": "Accuracy (reward ranks chosen first)",
@@ -36,11 +37,6 @@ def inert(text: str) -> str:
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
 class _Reporter(logging.Handler):

@@ -2,16 +2,21 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from lmbase.data.accounts import Entry, commonest
 from lmbase.data.layouts import Table
-from lmbase.data.messages import Chat
-from lmbase.data.rendering import Renderer
+from lmbase.data.messages import Chat, Example
 from lmbase.data.rows import Row
 from lmbase.errors import InputError, RowError
 
 log = logging.getLogger(__name__)
+
+
+class Renders(Protocol):
+    def as_rendered(self, example: Example) -> Example: ...
+
+    def render(self, line: int, example: Example) -> tuple[Row, list[str]]: ...
 
 
 @dataclass
@@ -19,6 +24,7 @@ class Ledger:
     source: str
     layout: str
     rows: list[Row] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)  # each row's place among those read, from 0
     cut: list[Entry] = field(default_factory=list)
     dropped: list[Entry] = field(default_factory=list)
     uses_template: bool = False
@@ -48,10 +54,10 @@ class Ledger:
         )
 
 
-def render_table(table: Table, renderer: Renderer, max_dropped: float) -> Ledger:
+def render_table(table: Table, renderer: Renders, max_dropped: float) -> Ledger:
     chosen_only = table.layout.pairs and not table.pairs
     ledger = Ledger(table.source, table.layout.name + (", chosen side" if chosen_only else ""))
-    for record in table.records:
+    for number, record in enumerate(table.records):
         try:
             example = renderer.as_rendered(table.example(record))
             row, cuts = renderer.render(record.line, example)
@@ -59,6 +65,7 @@ def render_table(table: Table, renderer: Renderer, max_dropped: float) -> Ledger
             ledger.dropped.append(Entry(record.line, str(error)))
             continue
         ledger.rows.append(row)
+        ledger.numbers.append(number)
         ledger.uses_template |= isinstance(example, Chat)
         if cuts:
             ledger.cut.append(Entry(record.line, " and ".join(cuts)))

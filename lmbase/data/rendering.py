@@ -30,7 +30,7 @@ class Renderer:
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
         """The row, and what was cut from it. Raises `RowError` if nothing can be learned from it."""
         example, cuts = self.as_rendered(example), []
-        _check_complete(example)
+        check_complete(example)
         topic = _topic(example)
         if isinstance(example, Chat):
             for turns in (example.prompt, *example.answers):
@@ -149,7 +149,7 @@ def _is_empty(part: str | Turns) -> bool:
     return not any(message["content"].strip() or message.get("tool_calls") for message in spoken)
 
 
-def _check_complete(example: Example) -> None:
+def check_complete(example: Example) -> None:
     if _is_empty(example.prompt):
         raise RowError("the prompt is empty (if it is in a field of its own, name that in `data.columns`)")
     for answer in example.answers:

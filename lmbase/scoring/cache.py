@@ -28,9 +28,12 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS logps (
 _LABELS = re.compile(r"_.*|transformers_version|architectures|use_cache|dtype|(bos|eos|pad)_token_id")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("TRIMTAB_CACHE") or platformdirs.user_cache_dir("trimtab"))
+
+
 def cache_file() -> Path:
-    folder = os.environ.get("TRIMTAB_CACHE") or platformdirs.user_cache_dir("trimtab")
-    return Path(folder) / f"logps-v{FORMAT_VERSION}.sqlite"
+    return cache_folder() / f"logps-v{FORMAT_VERSION}.sqlite"
 
 
 def weights_digest(model: Any) -> str:

@@ -30,17 +30,20 @@ class Tree:
     lookup: Indices
 
 
-def pack(sequences: Sequence[Tokens], multiple_of: int = 1) -> Tree:
-    """`multiple_of` fills the row with tokens that see only themselves, for kernels that work in blocks."""
+def pack(sequences: Sequence[Tokens], multiple_of: int = 1, *, apart: bool = False) -> Tree:
+    """`multiple_of` fills the row with tokens that see only themselves, for kernels that work in blocks.
+
+    `apart` shares nothing and keeps the order, so that each token's gradient belongs to one sequence.
+    """
     contexts = [sequence.context for sequence in sequences]
-    size = -(-tree_size(sequences) // multiple_of) * multiple_of
+    size = -(-(sum(map(len, contexts)) if apart else tree_size(sequences)) // multiple_of) * multiple_of
     ids, positions = np.zeros(size, np.int64), np.zeros(size, np.int64)
     subtree_end = np.arange(1, size + 1)
     paths: dict[int, Indices] = {}
     previous, path, used = contexts[0][:0], np.zeros(0, np.int64), 0
-    for index in sorted(range(len(contexts)), key=lambda i: contexts[i].tobytes()):
+    for index in sorted(range(len(contexts)), key=lambda i: i if apart else contexts[i].tobytes()):
         context = contexts[index]
-        shared = shared_length(previous, context)
+        shared = 0 if apart else shared_length(previous, context)
         new = np.arange(used, used + len(context) - shared)
         ids[new], positions[new] = context[shared:], np.arange(shared, len(context))
         previous, path, used = context, np.concatenate([path[:shared], new]), used + len(new)

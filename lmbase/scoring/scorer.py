@@ -56,10 +56,13 @@ class Scorer(nn.Module):
         token_budget: int | None = None,
         packing: Packing = "auto",
         autocast: torch.dtype | None = None,
+        *,
+        apart: bool = False,
     ) -> None:
+        """With `apart`, sequences lie side by side in the order given, and share no prefix."""
         super().__init__()
         self.model: Any = model
-        self.autocast = autocast
+        self.autocast, self.apart = autocast, apart
         on_cpu = self.device.type == "cpu"
         self.token_budget = token_budget or (CPU_TOKEN_BUDGET if on_cpu else GPU_TOKEN_BUDGET)
         self.attention: str = self._causal_lm.config._attn_implementation
@@ -171,7 +174,7 @@ class Scorer(nn.Module):
 
     def _on_tree(self, sequences: Sequence[Tokens], describe: bool) -> Tensor:
         model, flex = self._causal_lm, self.attention == FLEX
-        tree = pack(sequences, FLEX_BLOCK if flex else 1)
+        tree = pack(sequences, FLEX_BLOCK if flex else 1, apart=self.apart)
         positions, subtree_end = self._tensor(tree.positions), self._tensor(tree.subtree_end)
         hidden = model.base_model(
             input_ids=self._tensor(tree.ids)[None],

@@ -1,0 +1,198 @@
+"""`Attributor`: the questions that a finished attribution run answers."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from attribution import methods
+from attribution.config import AttributionRecipe
+from attribution.corpus import SIDES, Corpus, net, read_corpus, words
+from attribution.index import Index
+from attribution.lds import constant_scores, pool
+from attribution.queries import Asker, Queries, Query, renderer_for
+from attribution.subject import finished_run
+from lmbase.data.readers import name_of
+from lmbase.data.writers import copy_rows, suffix_of
+from lmbase.errors import InputError, suggest
+from lmbase.hub import locate_model
+from lmbase.progress import Progress
+from lmbase.runs import ENCODER, INDEX, Run, writing
+
+log = logging.getLogger(__name__)
+Scores = NDArray[np.float32]
+# Scores held at once, however many queries there are.
+_BLOCK = 2**25
+
+
+class Attributor:
+    """A higher score says that training on the row lowers the loss of the query's answer more.
+
+    A query is `{"prompt": ..., "completion": ...}`, or a row in any layout that `sft` reads. Without an answer,
+    the model writes one. `queries` is a list of them, or a file. Rows are numbered from 0, as they were read.
+    """
+
+    def __init__(self, run: Run, trust_remote_code: bool) -> None:
+        self._run, self._trusts = run, trust_remote_code
+        self._recipe = recipe = AttributionRecipe.model_validate(run.record["recipe"])
+        assert recipe.data
+        self._data = recipe.data
+        self.trust: str = run.metrics["verdict"]
+        """How far to trust the scores, in words, with the measured figure."""
+        self._embedder = methods.load(recipe, run.path / ENCODER, trust_remote_code=trust_remote_code)
+        self._index = Index(run.path / INDEX, self._embedder)
+        self._index.check_sources()
+        self._asker = Asker(self._locate_model, self._data, run.record["paths"]["style"])
+
+    @classmethod
+    def load(cls, run_folder: str | os.PathLike[str] | Run, *, trust_remote_code: bool = False) -> Self:
+        run = finished_run(run_folder.path if isinstance(run_folder, Run) else run_folder)
+        return cls(run, trust_remote_code)
+
+    def scores(self, queries: Queries) -> Scores:
+        """[queries, rows]. A pair scores its chosen answer less its rejected one; a row left out scores 0."""
+        return np.stack([net(scores) for _, scores in self._each(queries)])
+
+    def group_scores(self, queries: Queries, groups: Sequence[Sequence[int]]) -> Scores:
+        """[queries, groups]. It compares groups of equal size; for unequal ones, see `by` of `explain`."""
+        members = [self._members(group) for group in groups]
+        if len(set(map(len, groups))) > 1 and self._embedder.sharpness is not None:
+            log.warning("The groups differ in size, but a group's score is a weighted mean, which ignores that")
+        rows = (torch.from_numpy(net(scores)) for _, scores in self._each(queries))
+        pooled = [[pool(row[group], self._embedder.sharpness) for group in members] for row in rows]
+        return np.array(pooled, np.float32)
+
+    def explain(self, queries: Queries, *, top: int = 5, by: str | None = None) -> list[dict[str, Any]]:
+        """For each query, the `top` rows that support its answer `most` and `least`.
+
+        `by` names a column of the corpus, or `file`, and adds the `influence` of each of its values.
+        """
+        _check_count(top, "top")
+        column = None if by is None else self._column(by)
+        explanations = []
+        for query, sides in self._each(queries):
+            scores = net(sides)[self._index.counts]
+            said = words(query.example)
+            explanation = {"prompt": said.prompt, "completion": said.answer, "generated": query.is_generated}
+            for name, sign in (("most", 1), ("least", -1)):
+                explanation[name] = self._describe(_best(sign * scores, top), scores, sides)
+            explanations.append(explanation | ({"influence": _influence(scores, *column)} if column else {}))
+        return explanations
+
+    def select(self, queries: Queries, count: int) -> list[int]:
+        """The `count` rows that rank best for any one of the queries, best first."""
+        _check_count(count, "count")
+        numbers = np.flatnonzero(self._index.counts)
+        if count > len(numbers):
+            raise InputError(f"{count} rows are asked for, but the index has {len(numbers)}.")
+        # Among rows of one rank, the one that stands out most for its query comes first.
+        best = np.full(len(numbers), np.inf)
+        for _, sides in self._each(queries):
+            scores = net(sides)[numbers]
+            top = _best(scores, count)
+            standing = (scores[top] - scores.mean()) / scores.std()
+            best[top] = np.minimum(best[top], np.arange(count) + 0.5 - np.arctan(standing) / np.pi)
+        return [int(number) for number in numbers[_best(-best, count)]]
+
+    def write(self, rows: Sequence[int], to: str | os.PathLike[str], *, drop: bool = False) -> tuple[int, int]:
+        """Writes the corpus in its own format, with only these rows, or with `drop` without them.
+
+        Where the index holds several files, `to` is a folder. Returns the rows written, and the rows there were.
+        """
+        self._members(rows)
+        self._index.check_sources()
+        origins, written, total = self._index.origins, 0, 0
+        for place, (source, numbers) in enumerate(origins, 1):
+            name = f"{place}-{Path(name_of(source)).stem}{suffix_of(source)}"
+            named = set(np.flatnonzero(np.isin(numbers, rows)).tolist())
+            counts = copy_rows(source, named, Path(to) / name if len(origins) > 1 else Path(to), drop=drop)
+            written, total = written + counts[0], total + counts[1]
+        return written, total
+
+    def add(self, file: str | os.PathLike[str], progress: Progress | None = None) -> int:
+        """Indexes another file, or the new rows at the end of one that it has. Returns how many it added."""
+        config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
+        model = self._locate_model() if self._recipe.reads_gradients else None
+        reading = read_corpus(config, pairs=self._index.sides == 2)
+        corpus, total = Corpus(reading, model and renderer_for(model, config)), len(reading.table.records)
+        corpus.ledger.show()
+        with writing(self._run.path) as folder:
+            self._index = Index(self._run.path / INDEX, self._embedder)  # Another process may have added to it.
+            added = self._index.add(corpus, lambda done: progress("Index", done, total) if progress else None)
+            folder.log("added", source=config.train, rows=added)
+        return added
+
+    def _locate_model(self) -> Any:
+        recipe = self._recipe
+        return recipe.model and locate_model(recipe.model, recipe.revision, trust_remote_code=self._trusts)
+
+    def _each(self, queries: Queries) -> Iterator[tuple[Query, Scores]]:
+        """Each query with its [rows, sides] scores."""
+        asked, step = self._asker.read(queries), max(_BLOCK // len(self._index), 1)
+        for start in range(0, len(asked), step):
+            block, cut = asked[start : start + step], self._embedder.cut
+            scores = self._index.scores(self._embedder.embed([query.example for query in block]))
+            if cut := self._embedder.cut - cut:
+                log.warning(f"{cut} queries are too long, and are read by their prompt's end and answer's start")
+            for number, (query, sides) in enumerate(zip(block, scores, strict=True), start + 1):
+                if not np.ptp(net(sides)[self._index.counts]) > 0:
+                    raise constant_scores(self._recipe.method, f" for query {number}")
+                yield query, sides
+
+    def _members(self, group: Sequence[int]) -> NDArray[np.int64]:
+        """Those of a group's rows that count."""
+        numbers = np.asarray(group)
+        is_listed = numbers.ndim == 1 and numbers.dtype.kind in "iu" and len(numbers)
+        if not is_listed or numbers.min() < 0 or numbers.max() >= len(self._index):
+            raise InputError(f"Rows are given as a list of one or more numbers from 0 to {len(self._index) - 1}.")
+        return np.array(numbers[self._index.counts[numbers]], np.int64)
+
+    def _describe(self, places: NDArray[np.int64], scores: Scores, sides: Scores) -> list[dict[str, Any]]:
+        numbers, rows = np.flatnonzero(self._index.counts)[places].tolist(), []
+        for number, score, entry in zip(numbers, scores[places], self._index.entries(numbers), strict=True):
+            side = int(np.abs(sides[number]).argmax())
+            row = {"row": number, "file": name_of(entry.source), "line": entry.line, "score": float(score)}
+            row |= {"percentile": 100 * np.count_nonzero(scores <= score) / len(scores)}
+            row |= {"prompt": entry.words[side].prompt, "completion": entry.words[side].answer}
+            rows.append(row | ({"side": SIDES[side]} if self._index.sides == 2 else {}))
+        return rows
+
+    def _column(self, name: str) -> tuple[list[str], NDArray[np.int64]]:
+        """Its values, and which of them each row that counts has."""
+        codes: dict[str, int] = {}
+        names: set[str] = set()
+        key, rows = name.strip().lower(), []
+        for fields in self._index.fields():
+            names |= fields.keys()
+            rows.append(codes.setdefault(fields.get(key, ""), len(codes)))
+        if key not in names:
+            listed = ", ".join(sorted(names)[:20])
+            raise InputError(f"The corpus has no plain column `{name}`. It has: {listed}.{suggest(name, names)}")
+        return list(codes), np.array(rows)[self._index.counts]
+
+
+def _check_count(count: int, name: str) -> None:
+    if not isinstance(count, int | np.integer) or count < 1:
+        raise InputError(f"`{name}` is {count!r}, but should be a whole number from 1.")
+
+
+def _best(scores: NDArray[Any], count: int) -> NDArray[np.int64]:
+    """The places of the highest scores, highest first."""
+    top = np.sort(np.argpartition(-scores, min(count, len(scores)) - 1)[:count])
+    return top[np.argsort(-scores[top], kind="stable")]
+
+
+def _influence(scores: Scores, values: list[str], codes: NDArray[np.int64]) -> list[dict[str, Any]]:
+    """Centred on the corpus, or a sum would mostly count rows."""
+    sizes, sums = np.bincount(codes), np.bincount(codes, scores - scores.mean(dtype=np.float64))
+    groups = [
+        {"value": value, "rows": int(size), "sum": float(total), "mean": float(total / size)}
+        for value, size, total in zip(values, sizes, sums, strict=False)
+        if size
+    ]
+    return sorted(groups, key=lambda group: -group["sum"])

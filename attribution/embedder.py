@@ -1,0 +1,43 @@
+"""What every method is: answers as vectors, whose dot product says how far one supports another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from lmbase.data.messages import Example
+
+Vectors = Any  # [answers, width] in fp32: a numpy array, or a sparse one of scipy
+Counter = Callable[[int], None]  # is told how many are done
+
+
+def uncounted(done: int) -> None:
+    pass
+
+
+class Embedder(ABC):
+    # How `lds.pool` makes a group's score of its rows'. Without one, they are summed.
+    sharpness: float | None = None
+    cut = 0  # how many of the answers so far were too long to be read whole
+
+    @abstractmethod
+    def embed(self, answers: Sequence[Example], progress: Counter = uncounted) -> Vectors:
+        """Each example has one answer. Its vector does not depend on the others."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with anything that would change a vector."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+
+def digest(settings: object, tensors: Iterable[Tensor] = ()) -> str:
+    result = xxhash.xxh3_128(ascii(settings).encode())
+    for tensor in tensors:
+        result.update(tensor.detach().float().cpu().contiguous().numpy().data)
+    return result.hexdigest()

@@ -1,0 +1,235 @@
+"""The index: a vector for each answer of a corpus, in files that are mapped into memory one at a time.
+
+    index.sqlite     what embedded the rows, the files they came from, and each row's line and words
+    <first row>.npy  a segment: [rows x sides, width] in fp16; `.npz` where the vectors are sparse
+
+A segment counts once the transaction that names it has committed. So resuming after a kill and appending to a
+file that has grown are the same step: embed the rows after the last one that is known.
+"""
+
+import json
+import logging
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import sparse
+
+from attribution.corpus import Corpus, Words, digest_of, stamp_of, words
+from attribution.embedder import Embedder, Vectors
+from lmbase.data.config import HubData
+from lmbase.data.readers import Record, name_of, read
+from lmbase.errors import InputError, TrainingError, first_line
+from lmbase.runs import replacing
+
+log = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+SEGMENT_ROWS = 4096
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE about (embedder TEXT, sides INTEGER);
+CREATE TABLE sources (id INTEGER PRIMARY KEY, source TEXT UNIQUE, rows INTEGER, digest TEXT, stamp TEXT);
+CREATE TABLE segments (first INTEGER PRIMARY KEY, rows INTEGER, file TEXT, source INTEGER);
+CREATE TABLE rows (number INTEGER PRIMARY KEY, source INTEGER, line INTEGER, words TEXT, fields TEXT);
+CREATE INDEX left_out ON rows (number) WHERE words IS NULL;
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+Source = str | HubData
+
+
+class Entry(NamedTuple):
+    source: Source
+    line: int
+    words: list[Words]  # one for each side
+
+
+class _Segment(NamedTuple):
+    first: int
+    rows: int
+    file: str | None  # None where no row counts
+    source: int
+
+
+class Index:
+    def __init__(self, folder: Path, embedder: Embedder) -> None:
+        self._folder, self._embedder = folder, embedder
+        with self._database() as database:
+            if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
+                raise InputError(f"{folder} was written by a newer Trimtab. Upgrade to open it.")
+            made_by, self.sides = database.execute("SELECT * FROM about").fetchone()
+        if made_by != embedder.fingerprint:
+            raise InputError(
+                f"The index {folder} was made by another encoder or model than the run has now, so their vectors "
+                "cannot be compared. Put the earlier one back, or run the recipe with a new `output`."
+            )
+        self._read_contents()
+
+    @classmethod
+    def create(cls, folder: Path, embedder: Embedder, sides: int) -> "Index":
+        """Or opens the one that is there."""
+        if not (file := folder / "index.sqlite").exists():
+            folder.mkdir(exist_ok=True)
+            with replacing(file) as partial, closing(sqlite3.connect(partial)) as database, database:
+                database.executescript(_SCHEMA)
+                database.execute("INSERT INTO about VALUES (?, ?)", (embedder.fingerprint, sides))
+        return cls(folder, embedder)
+
+    def _read_contents(self) -> None:
+        with self._database() as database:
+            self._segments = [_Segment(*row) for row in database.execute("SELECT * FROM segments ORDER BY first")]
+            self._sources = {id: _source(text) for id, text in database.execute("SELECT id, source FROM sources")}
+            left_out = [number for (number,) in database.execute("SELECT number FROM rows WHERE words IS NULL")]
+        self.counts = np.ones(sum(segment.rows for segment in self._segments), np.bool_)
+        self.counts[left_out] = False
+        vars(self).pop("origins", None)
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    @cached_property
+    def origins(self) -> list[tuple[Source, NDArray[np.int64]]]:
+        """Each source, and the index's numbers for its rows, in the source's order."""
+        spans = [(part.source, np.arange(part.first, part.first + part.rows)) for part in self._segments]
+        return [
+            (source, np.concatenate([numbers for owner, numbers in spans if owner == id]))
+            for id, source in self._sources.items()
+        ]
+
+    def check_sources(self) -> None:
+        """Refuses a file whose rows have changed. One that is gone contradicts nothing: its words are kept."""
+        with self._database() as database:
+            known = database.execute("SELECT source, rows, digest, stamp FROM sources").fetchall()
+        for text, rows, digest, stamp in known:
+            if (now := stamp_of(source := _source(text))) and now != stamp:
+                _check_rows(source, read(source, rows), digest)
+
+    def add(self, corpus: Corpus, progress: Callable[[int], None] = lambda done: None) -> int:
+        """Embeds the rows that it does not hold yet, and returns how many those were."""
+        source, records = corpus.config.train, corpus.table.records
+        if corpus.sides != self.sides:
+            raise InputError(f"{name_of(source)} cannot join the index: only one of the two holds pairs.")
+        key = json.dumps(source if isinstance(source, str) else source.model_dump())
+        with self._database() as database:
+            known = database.execute("SELECT id, rows, digest FROM sources WHERE source = ?", (key,)).fetchone()
+        id, start = known[:2] if known else (len(self._sources), 0)
+        if known:
+            _check_rows(source, records[:start], known[2])
+        digest, first, cut = digest_of(records[:start]), len(self), self._embedder.cut
+        for offset in range(start, len(records), SEGMENT_ROWS):
+            numbers = range(offset, min(offset + SEGMENT_ROWS, len(records)))
+            file, said = self._write_segment(first, corpus, numbers, progress)
+            digest_of(records[offset : numbers.stop], digest)
+            entries = [
+                (first + number - offset, id, records[number].line, said.get(number), _plain(records[number]))
+                for number in numbers
+            ]
+            with self._database() as database:
+                database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
+                database.execute("INSERT INTO segments VALUES (?, ?, ?, ?)", (first, len(numbers), file, id))
+                entry = (id, key, numbers.stop, digest.hexdigest(), corpus.stamp)
+                database.execute("REPLACE INTO sources VALUES (?, ?, ?, ?, ?)", entry)
+            first += len(numbers)
+        self._read_contents()
+        if cut := self._embedder.cut - cut:
+            log.warning(f"{cut:,} texts were too long, and are indexed by their prompt's end and answer's start")
+        return len(records) - start
+
+    def _write_segment(
+        self, first: int, corpus: Corpus, numbers: range, progress: Callable[[int], None]
+    ) -> tuple[str | None, dict[int, str]]:
+        """Rows that do not count get zeros. Returns the file's name, and the words of the others."""
+        counted = [number for number in numbers if number in corpus.rows]
+        if not counted:
+            return None, {}
+        answers, sides = corpus.answers(counted), self.sides
+        vectors = self._embedder.embed(answers, lambda done: progress(numbers.start + done // sides))
+        places = [(number - numbers.start) * sides + side for number in counted for side in range(sides)]
+        shape = (len(numbers) * sides, len(places))
+        spread = sparse.csr_array((np.ones(len(places), np.float32), (places, range(len(places)))), shape)
+        name = f"{first:010}.{'npz' if sparse.issparse(vectors) else 'npy'}"
+        with replacing(self._folder / name) as partial, partial.open("wb") as file:
+            if sparse.issparse(vectors):
+                sparse.save_npz(file, spread @ vectors, compressed=False)
+            elif np.abs(vectors).max() <= np.finfo(np.float16).max:
+                np.save(file, (spread @ vectors).astype(np.float16))
+            else:
+                raise TrainingError("The encoder gives vectors that are not finite in fp16. Is it whole?")
+        progress(numbers.stop)
+        said = [words(answer) for answer in answers]
+        return name, {number: json.dumps(said[at * sides : (at + 1) * sides]) for at, number in enumerate(counted)}
+
+    def scores(self, queries: Vectors) -> NDArray[np.float32]:
+        """[queries, rows, sides], summed in fp32."""
+        scores = np.zeros((queries.shape[0], len(self), self.sides), np.float32)
+        for segment in self._segments:
+            if segment.file:
+                products = self._products(self._folder / segment.file, queries)
+                scores[:, segment.first :][:, : segment.rows] = products.reshape(-1, segment.rows, self.sides)
+        return scores
+
+    def _products(self, file: Path, queries: Vectors) -> Any:
+        try:
+            stored = sparse.load_npz(file) if file.suffix == ".npz" else np.load(file, mmap_mode="c")
+        except (OSError, ValueError, EOFError, BadZipFile) as error:
+            raise self._damaged(error) from error
+        if sparse.issparse(stored):
+            return (stored @ queries.T).toarray().T
+        # numpy widens fp16 several times more slowly.
+        return (torch.from_numpy(stored).float() @ torch.from_numpy(queries).T).numpy().T
+
+    def entries(self, numbers: Sequence[int]) -> list[Entry]:
+        query = "SELECT source, line, words FROM rows WHERE number = ?"
+        with self._database() as database:
+            found = [database.execute(query, (int(number),)).fetchone() for number in numbers]
+        return [
+            Entry(self._sources[id], line, [Words(*side) for side in json.loads(said)]) for id, line, said in found
+        ]
+
+    def fields(self) -> Iterator[dict[str, str]]:
+        """Each row's plain fields as text, by their names in lower case. `file` is there unless it has its own."""
+        with self._database() as database:
+            for id, fields in database.execute("SELECT source, fields FROM rows ORDER BY number"):
+                yield {"file": name_of(self._sources[id])} | json.loads(fields)
+
+    @contextmanager
+    def _database(self) -> Iterator[sqlite3.Connection]:
+        address = (self._folder / "index.sqlite").resolve().as_uri() + "?mode=rw"
+        try:
+            with closing(sqlite3.connect(address, uri=True, timeout=60)) as database, database:
+                yield database
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_BUSY):
+                raise OSError(f"The index {self._folder} cannot be written to: {error}.") from error
+            raise self._damaged(error) from error
+
+    def _damaged(self, error: Exception) -> InputError:
+        return InputError(
+            f"The index {self._folder} is damaged ({first_line(error)}). Run the recipe with a new `output`; "
+            "its labels are in the cache."
+        )
+
+
+def _source(text: str) -> Source:
+    source = json.loads(text)
+    return source if isinstance(source, str) else HubData(**source)
+
+
+def _check_rows(source: Source, records: Sequence[Record], digest: str) -> None:
+    if digest_of(records).hexdigest() != digest:
+        raise InputError(
+            f"The rows of {name_of(source)} have changed since they were indexed, so the index would name wrong "
+            "lines. Put the file back as it was, or run the recipe with a new `output`."
+        )
+
+
+def _plain(record: Record) -> str:
+    fields = record.fields if isinstance(record.fields, dict) else {}
+    plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
+    return json.dumps({name.strip().lower(): str(value) for name, value in plain.items()})

@@ -1,0 +1,95 @@
+"""The embedder that a finished run stored, and the blend of two."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+
+from attribution.baselines import Random, Tfidf
+from attribution.config import AttributionRecipe
+from attribution.embedder import Counter, Embedder, Vectors, digest, uncounted
+from attribution.encoder import AirRep
+from attribution.logra import LOGRA, TEACHER, Logra
+from attribution.queries import renderer_for
+from lmbase.data.messages import Example
+from lmbase.errors import InputError, first_line
+from lmbase.hub import ModelSource, locate_model
+from lmbase.models import inference_place, load_model
+
+_TEACHER, _BLEND = "teacher", "blend.json"
+_TEACHERS_SAY, _BALANCED = 3.0, 400
+
+
+class Blend(Embedder):
+    """The encoder's score plus `weight` times the teacher's."""
+
+    def __init__(self, encoder: AirRep, teacher: Logra, weight: float) -> None:
+        self.encoder, self._teacher, self._weight = encoder, teacher, weight
+
+    @classmethod
+    def balanced(cls, encoder: AirRep, teacher: Logra, answers: Sequence[Example]) -> Self:
+        """With the weight at which the teacher's scores among these answers spread the further, by a set ratio."""
+        tables = (part.embed(answers[:: len(answers) // _BALANCED + 1]) for part in (encoder, teacher))
+        ours, theirs = ((table @ table.T)[np.triu_indices(len(table), 1)].std() for table in tables)
+        return cls(encoder, teacher, _TEACHERS_SAY * float(ours / theirs))
+
+    def embed(self, answers: Sequence[Example], progress: Counter = uncounted) -> Vectors:
+        before = self.encoder.cut
+        vectors = [self.encoder.embed(answers), self._weight**0.5 * self._teacher.embed(answers, progress)]
+        self.cut += self.encoder.cut - before
+        return np.hstack(vectors)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest((self.encoder.fingerprint, self._teacher.fingerprint, self._weight))
+
+    def save(self, folder: Path) -> None:
+        self.encoder.save(folder)
+        self._teacher.save(folder)
+        self._teacher.model.save_pretrained(folder / _TEACHER)
+        (folder / _BLEND).write_text(json.dumps({"weight": self._weight}), encoding="utf-8")
+
+
+def load_logra(model: ModelSource, recipe: AttributionRecipe) -> Logra:
+    assert recipe.data
+    weights = load_model(model, inference_place()[0], torch.float32, model.quant)
+    return Logra(weights, renderer_for(model, recipe.data), LOGRA, recipe.seed)
+
+
+def load(recipe: AttributionRecipe, folder: Path, *, trust_remote_code: bool) -> Embedder:
+    try:
+        return _load(recipe, folder, trust_remote_code)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(
+            f"{folder} is damaged ({first_line(error)}). Run the recipe with a new `output`; its labels are in "
+            "the cache."
+        ) from error
+
+
+def _load(recipe: AttributionRecipe, folder: Path, trusts: bool) -> Embedder:
+    if recipe.method == "random":
+        return Random(recipe.seed)
+    if recipe.method == "tfidf":
+        return Tfidf.load(folder)
+    if not recipe.reads_gradients:
+        return AirRep.from_pretrained(folder.resolve(), trust_remote_code=trusts)
+    assert recipe.model
+    assert recipe.data
+    model = locate_model(recipe.model, recipe.revision, trust_remote_code=trusts)
+    if recipe.method == "logra":
+        logra = load_logra(model, recipe)
+        logra.restore(folder)
+        return logra
+    tuned = locate_model(str(folder.resolve() / _TEACHER), trust_remote_code=trusts)
+    quant = recipe.quant.method if recipe.quant else None
+    weights = load_model(tuned, inference_place()[0], torch.float32, quant)
+    teacher = Logra(weights, renderer_for(model, recipe.data), TEACHER, recipe.seed)
+    teacher.restore(folder)
+    weight = json.loads((folder / _BLEND).read_text(encoding="utf-8"))["weight"]
+    return Blend(AirRep.from_pretrained(folder.resolve(), trust_remote_code=trusts), teacher, weight)

@@ -1,0 +1,111 @@
+"""Encoders as they are stored: plain ones, Trimtab's, and the paper's released checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoTokenizer,
+    BertConfig,
+    BertModel,
+    BertPreTrainedModel,
+    PreTrainedConfig,
+)
+
+from attribution.corpus import Words
+from lmbase.errors import InputError
+from lmbase.hub import ModelSource, locate_model
+from lmbase.models import loading
+from lmbase.runs import ENCODER, Run, is_run
+
+FORMAT_VERSION = 1
+PROJECTOR = "projector.safetensors"
+# Its tokens tell one tokenizer from another.
+PROBE = Words("Which Tokenizer splits naïve café text, 1234?", "This one.")
+
+
+def locate(name: str, revision: str | None, *, trust_remote_code: bool) -> ModelSource:
+    if is_run(Path(name)):
+        folder = Run(name).path.resolve() / ENCODER
+        if not (folder / "config.json").is_file():
+            raise InputError(f"The run {name} has no encoder. An `attribution` run of `method: airrep` makes one.")
+        name = str(folder)
+    return locate_model(name, revision, trust_remote_code=trust_remote_code)
+
+
+def _settings(source: ModelSource) -> dict[str, Any]:
+    with loading("config", source):
+        settings: dict[str, Any] = PreTrainedConfig.get_config_dict(source.name, revision=source.revision)[0]
+    if settings.get("airrep", {}).get("format_version", 0) > FORMAT_VERSION:
+        raise InputError(f"{source.name} was written by a newer Trimtab. Upgrade to open it.")
+    return settings
+
+
+def is_trained(source: ModelSource) -> bool:
+    settings = _settings(source)
+    return "airrep" in settings or settings.get("model_type") == "airrep"
+
+
+def load_config(source: ModelSource) -> Any:
+    settings = _settings(source)
+    with loading("config", source):
+        if settings.get("model_type") == "airrep":
+            foreign = ("model_type", "auto_map", "architectures")
+            return BertConfig(**{key: value for key, value in settings.items() if key not in foreign})
+        return AutoConfig.from_pretrained(source.name, **source.options)
+
+
+def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, nn.Linear | None, dict[str, Any]]:
+    """The base with its first `layers` only, the tokenizer and, if it is trained, the linear layer and shape."""
+    config, is_released = load_config(source), _settings(source).get("model_type") == "airrep"
+    if layers is not None:
+        config.num_hidden_layers = layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
+    with loading("tokenizer", source):
+        tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no vocabulary; save the tokenizer beside the encoder")
+    with loading("weights", source), torch.random.fork_rng():
+        torch.manual_seed(0)  # A masked language model has no pooler. The new one is unused, but is saved.
+        model, report = (_Released if is_released else AutoModel).from_pretrained(
+            source.name, config=config, dtype=torch.float32, output_loading_info=True, **source.options
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler.", "decoder."))):
+        raise InputError(f"{source.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
+    if is_released:
+        return model.bert, tokenizer, model.projector, {"sharpness": 1.0}
+    if not hasattr(config, "airrep"):
+        return model, tokenizer, None, {}
+    shape = {key: value for key, value in config.airrep.items() if key != "format_version"}
+    return model, tokenizer, _projector(source), shape
+
+
+def _projector(source: ModelSource) -> nn.Linear:
+    with loading("linear layer", source):
+        is_local = source.revision is None
+        file = (
+            Path(source.name) / PROJECTOR
+            if is_local
+            else hf_hub_download(source.name, PROJECTOR, revision=source.revision)
+        )
+        return linear(**load_file(file))
+
+
+def linear(weight: torch.Tensor, bias: torch.Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+    layer.load_state_dict({"weight": weight.contiguous(), "bias": bias}, assign=True)
+    return layer
+
+
+class _Released(BertPreTrainedModel):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.bert = BertModel(config, add_pooling_layer=False)
+        self.projector = nn.Linear(config.hidden_size, config.hidden_size)
+        self.post_init()

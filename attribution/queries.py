@@ -1,0 +1,113 @@
+"""Queries, read like the corpus's rows, and answered by the model where they have only a prompt."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from attribution.corpus import Unrendered, words
+from lmbase import generation
+from lmbase.data.config import CorpusConfig
+from lmbase.data.layouts import Table
+from lmbase.data.messages import Chat, Example, Text, to_turns, turn
+from lmbase.data.readers import Record, read
+from lmbase.data.rendering import Renderer
+from lmbase.data.templates import Template
+from lmbase.errors import InputError, RowError
+from lmbase.hub import ModelSource
+from lmbase.models import inference_place, load_config, load_model, load_tokenizer
+
+Queries = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
+_UNANSWERED = "?"
+_LONGEST_ANSWER = 128
+
+
+class Query(NamedTuple):
+    example: Example
+    is_generated: bool
+
+
+def renderer_for(source: ModelSource, data: CorpusConfig) -> Renderer:
+    limit = min(data.max_length, generation.context_length(load_config(source)) or data.max_length)
+    return Renderer(Template(load_tokenizer(source, data.chat_template)), limit, verbatim=data.verbatim)
+
+
+def style_of(answers: Sequence[Example], *, is_chat: bool) -> str:
+    """How a corpus's rows are written: as turns, or as text, mostly with or without a space before the answer."""
+    spaced = sum(words(answer).answer.startswith(" ") for answer in answers)
+    return "chat" if is_chat else "spaced" if 2 * spaced > len(answers) else "text"
+
+
+class Asker:
+    def __init__(self, locate: Callable[[], ModelSource | None], data: CorpusConfig, style: str) -> None:
+        """The model is looked for only once an answer is needed."""
+        self._locate, self._data, self._style = locate, data, style
+        self._answers: dict[bytes, generation.Answer] = {}
+
+    def read(self, queries: Queries) -> list[Query]:
+        """No query is dropped: one that cannot be used is an error."""
+        if isinstance(queries, str | os.PathLike):
+            place, records = f"{os.fspath(queries)}, line", read(os.fspath(queries))
+        elif isinstance(queries, Mapping) or not len(queries):
+            raise InputError("Give a list of queries, as in [{'prompt': ..., 'completion': ...}], or a file.")
+        else:
+            place, records = "Query", [Record(number, query) for number, query in enumerate(queries, 1)]
+        found = []
+        for record in records:
+            try:
+                found.append(self._query(record))
+            except RowError as error:
+                raise InputError(f"{place} {record.line}: {error}.") from error
+        return [Query(self._answered(query.example), True) if query.is_generated else query for query in found]
+
+    def _query(self, record: Record) -> Query:
+        if not isinstance(record.fields, Mapping):
+            raise RowError("it is not an object with `prompt` and `completion`")
+        names = {"response": "completion", "answer": "completion"}
+        names |= {theirs.strip().lower(): ours for ours, theirs in self._data.columns.items()}
+        given = {
+            str(key).strip().lower(): value for key, value in record.fields.items() if value not in (None, "")
+        }
+        fields = {names.get(key, key): value for key, value in given.items()} | given
+        is_open = not fields.keys() & {"completion", "output", "chosen"}
+        if "messages" in fields and "prompt" not in fields:
+            turns = to_turns(fields.pop("messages"))
+            is_open = not turns or turns[-1]["role"] != "assistant"
+            fields |= {"prompt": turns} if is_open else {"prompt": turns[:-1], "completion": turns[-1:]}
+        if not fields.keys() & {"prompt", "instruction", "chosen"}:
+            raise RowError(f"it has no `prompt`; its fields are: {', '.join(map(repr, given)) or 'none'}")
+        if is_open:
+            fields["completion" if "prompt" in fields else "output"] = _UNANSWERED
+        asked = Record(record.line, fields)
+        example = Table("The query", [asked], {}, pairs=False).example(asked)
+        Unrendered().render(record.line, example)
+        return Query(self._styled(example), is_open)
+
+    def _styled(self, example: Example) -> Example:
+        """Written as the corpus is, since a model's gradient depends on every token."""
+        if isinstance(example, Chat) or self._style == "text":
+            return example
+        if self._style == "chat":
+            return example.as_chat()
+        is_joined = not (example.prompt[-1].isspace() or example.answers[0][0].isspace())
+        return replace(example, answers=(" " + example.answers[0],)) if is_joined else example
+
+    @cached_property
+    def _model(self) -> tuple[Any, Renderer]:
+        if not (source := self._locate()):
+            raise InputError("A query has no answer, and this run has no `model` to write one. Give the answer.")
+        return load_model(source, *inference_place(), source.quant), renderer_for(source, self._data)
+
+    def _answered(self, example: Example) -> Example:
+        model, renderer = self._model
+        prompt = renderer.render(0, example)[0].prompt
+        if (key := prompt.tobytes()) not in self._answers:
+            [self._answers[key]] = generation.answer(model, renderer.template, [prompt], _LONGEST_ANSWER)
+        written = self._answers[key]
+        if not written.text:
+            raise InputError("The model's answer to a query is empty, so there is nothing to explain.")
+        if isinstance(example, Text):
+            text = renderer.template.tokenizer.decode(written.ids, skip_special_tokens=True)
+            return self._styled(replace(example, answers=(text,)))
+        return replace(example, answers=([turn("assistant", written.text)],))

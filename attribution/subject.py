@@ -1,0 +1,125 @@
+"""What a recipe explains: a model, or a training run with its start, its settings and its rows."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from align.config import BPORecipe, SFTRecipe, TuningRecipe
+from attribution.config import FINE_TUNING, UNUSED_IN_TRAIN, AttributionRecipe
+from attribution.corpus import Corpus
+from lmbase.data.config import CorpusConfig
+from lmbase.data.rows import fingerprint
+from lmbase.data.splits import hold_out
+from lmbase.errors import InputError
+from lmbase.hub import ModelSource, locate_model
+from lmbase.runs import Run, is_run
+from lmbase.section import Section
+
+log = logging.getLogger(__name__)
+_RENDERING = {"max_length", "verbatim", "chat_template"}
+
+
+def finished_run(folder: str | os.PathLike[str]) -> Run:
+    """An attribution run that can be asked."""
+    run = Run(folder)
+    if run.task != "attribution":
+        raise InputError(
+            f"{run.path} has no index: its task is `{run.task}`. Run a recipe with `task: attribution` and "
+            f"`model: {run.path}`, then ask that run."
+        )
+    _ = run.metrics
+    return run
+
+
+class Subject:
+    def __init__(self, recipe: AttributionRecipe) -> None:
+        self.recipe = recipe
+        self.run = Run(recipe.model) if recipe.model and is_run(Path(recipe.model)) else None
+        self.trained: TuningRecipe | None = None
+        self.model: ModelSource | None = None
+        if recipe.model:
+            self.model = locate_model(recipe.model, recipe.revision, trust_remote_code=recipe.trust_remote_code)
+        if self.run:
+            kind = BPORecipe if self.run.task == "bpo" else SFTRecipe
+            self.trained = kind.model_validate(self.run.record["recipe"])
+
+    @property
+    def has_pairs(self) -> bool | None:
+        """None where the rows decide."""
+        if self.trained:
+            return isinstance(self.trained, BPORecipe)
+        return True if self.recipe.loss else None
+
+    def data(self) -> CorpusConfig:
+        given, trained = self.recipe.data, self.trained
+        if trained is None:
+            if given is None:
+                raise InputError("`data` is missing. Name the corpus, or set `model` to a training run's folder.")
+            return given
+        is_own = given is None or given.train == trained.data.train
+        inherited = trained.data.model_dump(include=set(CorpusConfig.model_fields) if is_own else _RENDERING)
+        return CorpusConfig.model_validate(inherited | _given(given))
+
+    def start(self) -> ModelSource:
+        """What the fine-tunes start from."""
+        assert self.model
+        if not (self.run and self.trained):
+            return self.model
+        name, trusts = self.trained.model, self.recipe.trust_remote_code
+        source = locate_model(name, self.trained.revision, trust_remote_code=trusts)
+        if source.fingerprint() != self.run.record["model_fingerprint"]:
+            raise InputError(f"The weights in {name} have changed since {self.run.path} started from them.")
+        return source
+
+    def tuning(self, data: CorpusConfig, *, pairs: bool) -> TuningRecipe:
+        """The recipe of one fine-tune: the run's, if there is one, under what this recipe sets."""
+        recipe, start = self.recipe, self.start()
+        if recipe.loss and not pairs:
+            raise InputError("`loss` has no effect, because the run that is explained is not `bpo`. Remove it.")
+        sections = {
+            name: self._inherited(name) | _given(getattr(recipe, name))
+            for name in FINE_TUNING
+            if getattr(recipe, name) or getattr(self.trained, name, None)
+        }
+        sections["train"] = sections.get("train", {}) | {"save_strategy": "no"}
+        shared = recipe.model_dump(include={"output", "seed", "trust_remote_code"})
+        own = {"task": "bpo" if pairs else "sft", "model": start.name, "data": data.model_dump()}
+        return (BPORecipe if pairs else SFTRecipe).model_validate(shared | own | sections)
+
+    def _inherited(self, name: str) -> dict[str, Any]:
+        section = getattr(self.trained, name, None)
+        if not (self.run and section):
+            return {}
+        settings: dict[str, Any] = section.model_dump(exclude=set(UNUSED_IN_TRAIN), exclude_none=True)
+        if name == "train":
+            # Counts of steps suit the whole corpus. A subset gets as many passes, and the same share of warm-up.
+            done = self.run.metrics["train"]
+            batch = section.per_device_train_batch_size * section.gradient_accumulation_steps
+            if settings.pop("max_steps", None):
+                settings["num_train_epochs"] = done["steps"] / -(-done["rows"] // batch)
+            if section.warmup_steps >= 1:
+                settings["warmup_steps"] = min(section.warmup_steps / done["steps"], 0.99)
+        return settings
+
+    def leave_out_held(self, corpus: Corpus) -> None:
+        """Rows that the run held out taught it nothing."""
+        if not (self.run and self.trained):
+            return
+        data, rows = self.trained.data, corpus.ledger.rows
+        if fingerprint(rows) == self.run.record["data"]["train"]["fingerprint"]:
+            if data.eval is None:
+                corpus.leave_out(hold_out(rows, data.eval_fraction, data.eval_limit, self.trained.seed)[1])
+        elif corpus.config.train == data.train:
+            raise InputError(
+                f"The rows of {corpus.table.source} are not those that {self.run.path} trained on: the file or a "
+                "key of `data` has changed. Undo that, or point `data.train` at a copy of the file as it was."
+            )
+        else:
+            log.warning(
+                f"{self.run.path} did not train on these rows as they are, so a score says what a row would teach"
+            )
+
+
+def _given(section: Section | None) -> dict[str, Any]:
+    return section.model_dump(exclude_unset=True) if section else {}

@@ -1,0 +1,71 @@
+"""The model to explain, loaded once and fine-tuned again and again from the same start."""
+
+import ctypes
+import gc
+import platform
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from align.tuner import Tuner
+from lmbase.data.rows import Row
+from lmbase.errors import TrainingError
+from lmbase.models import disable_dropout
+from lmbase.scoring.scorer import Scorer
+
+_DECIDING = {"task", "seed", "lora", "quant", "train", "loss"}
+_FREE = {"token_budget", "packing", "activation_checkpointing"}
+
+
+class Target:
+    def __init__(self, tuner: Tuner, corpus: Sequence[Row]) -> None:
+        self._tuner, self._corpus = tuner, corpus
+        self._start: dict[str, Tensor] = {}
+        self._is_proven = False
+        source = tuner.source
+        settings = tuner.recipe.model_dump(include=_DECIDING, exclude={"train": _FREE})
+        # All that decides what a fine-tune on given tokens comes to.
+        self.identity = (source.name, source.revision, source.fingerprint(), settings)
+
+    @cached_property
+    def model(self) -> Any:
+        """Without dropout, which would only add noise to the labels."""
+        model = self._tuner.load(self._corpus)
+        disable_dropout(model)
+        self._start = {name: w.detach().to("cpu", copy=True) for name, w in _trainable(model).items()}
+        return model
+
+    def fine_tune(self, rows: list[Row]) -> Scorer:
+        """What a run of the recipe on these rows gives. It holds until the next call."""
+        with torch.no_grad():
+            for name, weight in _trainable(self.model).items():
+                weight.copy_(self._start[name])
+        trainer = self._tuner.trainer(self.model, rows)
+        trainer.rehearses, self._is_proven = not self._is_proven, True
+        trainer.train()
+        scorer = trainer.scorer
+        del trainer
+        _release_memory()
+        return scorer
+
+    def losses(self, rows: list[Row], queries: Sequence[Row]) -> list[float]:
+        """Each query's mean loss a scored token, after a fine-tune on `rows`."""
+        logps = iter(self.fine_tune(rows).logps(queries))
+        means = torch.stack([-torch.cat([next(logps) for _ in row.sequences]).mean() for row in queries])
+        if not means.isfinite().all():
+            raise TrainingError("A fine-tune on a subset left a loss that is not finite. Lower the learning rate.")
+        return means.tolist()
+
+
+def _release_memory() -> None:
+    gc.collect()  # A trainer refers to itself, and its optimizer is twice the size of the weights.
+    # glibc keeps the gaps between torch's aligned blocks, and would grow by hundreds of megabytes a fine-tune.
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _trainable(model: Any) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

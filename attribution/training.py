@@ -1,0 +1,153 @@
+"""Training the encoder: first on a teacher's gradients, then on labels until held-out subsets stop improving."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from attribution import pretrained
+from attribution.config import FitConfig
+from attribution.distil import Standard, distil
+from attribution.embedder import Embedder
+from attribution.encoder import AirRep, Shape
+from attribution.lds import labels_of, lds
+from attribution.lessons import Lesson, Material
+from attribution.ranking import backward_in_chunks, ranking_loss
+from attribution.tokens import Passage
+from lmbase.data.messages import Example
+from lmbase.errors import TrainingError
+from lmbase.hub import ModelSource
+from lmbase.progress import Progress
+
+_WIDTH = 256
+_STEP_QUERIES, _STEP_SUBSETS = 1000, 32
+_CHECK_EVERY, _PATIENCE = 5, 50
+_SCALARS_RATE = 0.02
+
+
+class Training:
+    def __init__(self, source: ModelSource, fit: FitConfig, seed: int, progress: Progress) -> None:
+        self._fit, self._progress, self._is_paper = fit, progress, fit.style == "paper"
+        self._generator = torch.Generator().manual_seed(seed)
+        depth = pretrained.load_config(source).num_hidden_layers
+        # A sentence encoder's upper layers keep a text's meaning and lose its wording, which a model learns too.
+        layers = fit.layers or (depth if self._is_paper else -(-depth // 2))
+        self._body = AirRep.load(source, layers).reshaped(None, Shape(split=not self._is_paper))
+        device, hidden = self._body.base.device, self._body.base.config.hidden_size
+        self._standard = Standard(torch.zeros(hidden, device=device), torch.ones(hidden, device=device))
+        start = (torch.rand(fit.width or hidden, hidden + 1, generator=self._generator) * 2 - 1) / hidden**0.5
+        self._head = pretrained.linear(start[:, 1:], start[:, 0].clone()).to(device)
+        self._sharpness = 1.0 if self._is_paper else 0.0
+        self._states: dict[tuple[int, ...], Tensor] = {}  # of the base as it was loaded
+
+    @property
+    def encoder(self) -> AirRep:
+        return self._body.reshaped(self._standard.folded(self._head), Shape(not self._is_paper, self._sharpness))
+
+    @torch.no_grad()
+    def _features(self, passages: list[Passage]) -> Tensor:
+        keys = [(passage.answer, *passage.ids) for passage in passages]
+        if new := {key: passage for key, passage in zip(keys, passages, strict=True) if key not in self._states}:
+            found = self._body.features(
+                list(new.values()), lambda done: self._progress("Encoding", done, len(new))
+            )
+            self._states.update(zip(new, found, strict=True))
+        return torch.stack([self._states[key] for key in keys])
+
+    def distil(self, answers: Sequence[Example], teacher: Embedder) -> None:
+        features = self._features(self._body.passages(answers))
+        self._standard = Standard.of(features, 1 if self._is_paper else 2)
+        self._head = distil(
+            self._standard(features), torch.tensor(teacher.embed(answers)), self._fit.width or _WIDTH
+        )
+
+    def rank(self, material: Material, log: Callable[..., None]) -> dict[str, Any]:
+        """Keeps the step that did best on the validation subsets, which may be the start."""
+        fit, (answers, (lesson, validation)) = self._fit, material.lessons("train", "validation")
+        passages, labels = self._body.passages(answers), labels_of(lesson.losses)
+        features = self._features(passages)
+
+        def embed(places: list[int]) -> Tensor:
+            states = self._body.features([passages[p] for p in places]) if fit.trains_base else features[places]
+            vectors: Tensor = self._head(self._standard(states))
+            return vectors.cpu()
+
+        def chunked(places: list[int]) -> list[list[int]]:
+            if fit.trains_base:
+                return list(self._body.batches([passages[place] for place in places]))
+            return [list(range(len(places)))]
+
+        pooling = _Pooling(None if self._is_paper else (lesson, self._head(self._standard(features)).cpu()))
+        trained = nn.ModuleList([self._head, *([self._body] if fit.trains_base else [])])
+        groups: list[Any] = [
+            {"params": trained.parameters()},
+            {"params": pooling.parameters(), "lr": _SCALARS_RATE},
+        ]
+        optimizer = torch.optim.AdamW(groups, fit.learning_rate)
+        trained.append(pooling)
+        history: dict[int, float] = {}
+        for step in count():
+            if step % _CHECK_EVERY == 0 or step == fit.max_steps:
+                with torch.no_grad():
+                    scores = pooling(validation, embed(list(range(len(passages)))))
+                if not scores.isfinite().all():
+                    raise TrainingError("The encoder's scores are no longer finite. Lower `fit.learning_rate`.")
+                history[step] = lds(scores.numpy(), validation.losses)
+                log(step=step, validation_lds=history[step])
+                self._progress("Learning from labels", step, fit.max_steps, f"validation LDS {history[step]:.1f}")
+                if (best := max(history, key=history.__getitem__)) == step:
+                    kept = {name: value.to("cpu", copy=True) for name, value in trained.state_dict().items()}
+                if step == fit.max_steps or step - best >= max(_PATIENCE, best):
+                    break
+            self._step(lesson, labels, embed, chunked, pooling)
+            optimizer.step()
+            optimizer.zero_grad()
+        trained.load_state_dict(kept)
+        self._sharpness = pooling.sharpness.item()
+        return {"steps": step, "kept_step": best, "sharpness": self._sharpness}
+
+    def _step(
+        self,
+        lesson: Lesson,
+        labels: Tensor,
+        embed: Callable[[list[int]], Tensor],
+        chunked: Callable[[list[int]], list[list[int]]],
+        pooling: nn.Module,
+    ) -> None:
+        """Leaves the gradient of a sample of queries and subsets. Each answer in them is embedded once."""
+        queries = torch.randperm(labels.shape[0], generator=self._generator)[:_STEP_QUERIES]
+        subsets = torch.randperm(labels.shape[1], generator=self._generator)[:_STEP_SUBSETS]
+        asked, members = lesson.queries[queries], lesson.subsets[subsets]
+        used, places = torch.cat([asked, members.flatten()]).unique(return_inverse=True)
+        part = Lesson(places[: len(asked)], places[len(asked) :].view_as(members), lesson.losses)
+        backward_in_chunks(
+            lambda chunk: embed(used[chunk].tolist()),
+            chunked(used.tolist()),
+            lambda table: ranking_loss(pooling(part, table), labels[queries][:, subsets]),
+        )
+
+
+class _Pooling(nn.Module):
+    """Group scores as the loss takes them. The paper's have sharpness 1 and no temperature.
+
+    Given a start, both are learned, from the plain mean, and in units of how far the start's scores spread.
+    """
+
+    def __init__(self, start: tuple[Lesson, Tensor] | None) -> None:
+        super().__init__()
+        self._attention = nn.Parameter(torch.tensor(float(start is None)), requires_grad=start is not None)
+        self._warmth = nn.Parameter(torch.tensor(0.0), requires_grad=start is not None)
+        self._pair_spread = self._group_spread = 1.0
+        if start:
+            lesson, table = start[0], start[1].detach()
+            self._pair_spread = (table[lesson.queries[:_STEP_QUERIES]] @ table.T).std().item() or 1.0
+            self._group_spread = lesson.group_scores(table, 0.0).std(1).mean().item() or 1.0
+
+    @property
+    def sharpness(self) -> Tensor:
+        return self._attention / self._pair_spread
+
+    def forward(self, lesson: Lesson, table: Tensor) -> Tensor:
+        return lesson.group_scores(table, self.sharpness) * self._warmth.exp() / self._group_spread

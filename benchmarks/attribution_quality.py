@@ -1,0 +1,61 @@
+"""LDS on fine-tunes that Trimtab did not make, for AirRep, for each idea in it, and for the baselines.
+
+python benchmarks/attribution_quality.py FOLDER --output runs/lds
+
+FOLDER has train.jsonl, test.jsonl and lds.jsonl, whose lines give a `train_subset` and each query's `test_loss`.
+Only train.jsonl is learned from.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+
+import trimtab
+from attribution.lds import compare
+
+TUNING = {"learning_rate": 5e-5, "lr_scheduler_type": "constant", "per_device_train_batch_size": 16}
+
+
+def variants(subsets):
+    """The labels and the gradients are made once, and found in the cache after that."""
+    labelled = {"labels": {"subsets": subsets}, "train": TUNING}
+    unlabelled = labelled | {"labels": {"subsets": 0}}
+    return {
+        "airrep": labelled,
+        "blend": labelled | {"fit": {"blend": True}},
+        "no-labels": unlabelled,
+        "no-labels-all-layers": unlabelled | {"fit": {"layers": 6}},
+        "paper-frozen": labelled | {"fit": {"style": "paper", "train_base": False}},
+        **{method: {"method": method} for method in ("logra", "tfidf", "untrained", "random")},
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--subsets", type=int, default=40)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--output", type=Path, default=Path("runs/lds"))
+    options = parser.parse_args()
+
+    answers = [json.loads(line) for line in (options.folder / "lds.jsonl").read_text().splitlines()]
+    groups, losses = [a["train_subset"] for a in answers], np.array([a["test_loss"] for a in answers]).T
+    predictions = {}
+    for name, settings in variants(options.subsets).items():
+        recipe = {"task": "attribution", "model": options.model, "data": {"train": options.folder / "train.jsonl"}}
+        run = trimtab.run(recipe | settings | {"output": options.output / name})
+        predictions[name] = trimtab.Attributor.load(run).group_scores(options.folder / "test.jsonl", groups)
+        print(f"{name}: {run.metrics['verdict']}", flush=True)
+    for name, figures in compare(predictions, losses).items():
+        line = "{:<22} {:5.1f} ({:.1f} to {:.1f})".format(name, figures["lds"], *figures["interval"])
+        if "lead" in figures:
+            line += "   AirRep leads by {:.1f} ({:.1f} to {:.1f})".format(
+                figures["lead"], *figures["lead_interval"]
+            )
+        print(line)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""An attribution run's figures, and its explanations, on the terminal."""
+
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from attribution.config import NAMES
+from lmbase.progress import duration
+from lmbase.runs import Run
+from trimtab.terminal import console, inert
+
+MEANING = (
+    "A higher score says that training on the row makes this answer more likely. Only the order of scores has "
+    "meaning; the percentile is the share of rows that score no higher."
+)
+_SIDES = {"chosen": "Chosen, so taught: ", "rejected": "Rejected, so discouraged: ", None: ""}
+_SHOWN_GROUPS = 10
+
+
+def show_attribution_results(run: Run) -> None:
+    out, metrics = console(), run.metrics
+    if measured := metrics.get("lds"):
+        first = NAMES[next(iter(measured["methods"]))]
+        table = Table("Method", "Held-out LDS", f"Lead of {first}")
+        for name, figures in measured["methods"].items():
+            lead = _figure(figures["lead"], figures["lead_interval"]) if "lead" in figures else ""
+            table.add_row(NAMES[name], _figure(figures["lds"], figures["interval"]), lead)
+        table.caption = (
+            f"How well each ranks {measured['subsets']} held-out fine-tunes for {measured['queries']} held-out "
+            "queries: 100 is perfect, and 0 is chance. In brackets: 95% intervals."
+        )
+        out.print(table)
+    out.print(metrics["verdict"], style="bold", soft_wrap=True)
+    summary = f"{metrics['index']['rows']:,} rows are indexed. It took {duration(metrics['seconds'])}. Now ask:"
+    out.print(inert(f'{summary}\n  trimtab explain {run.path} --prompt "..." --response "..."'), soft_wrap=True)
+
+
+def _figure(value: float, interval: list[float]) -> str:
+    return "{:.1f} ({:.1f} to {:.1f})".format(value, *interval)
+
+
+def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
+    out = console()
+    out.print(Text.assemble(("Prompt: ", "bold"), _end(explanation["prompt"])))
+    label = "The model's answer: " if explanation["generated"] else "Answer: "
+    out.print(Text.assemble((label, "bold"), _start(explanation["completion"])))
+    files = {row["file"] for name in ("most", "least") for row in explanation[name]}
+    for name in ("most", "least"):
+        table = Table("Line", "Score", "Percentile", "Text", title=f"Rows that support it {name}", show_lines=True)
+        table.columns[0].overflow = table.columns[3].overflow = "fold"
+        for row in explanation[name]:
+            # In a JSON array written on one line, the line tells nothing.
+            place = f"{row['line']}" if row["line"] > row["row"] or len(files) > 1 else f"row {row['row'] + 1}"
+            answer = _SIDES[row.get("side")] + _start(row["completion"])
+            table.add_row(
+                Text(inert(f"{row['file']}:{place}" if len(files) > 1 else place)),
+                f"{row['score']:+.3g}",
+                f"{row['percentile']:.1f}",
+                Text.assemble((_end(row["prompt"]) + "\n", "dim"), answer),
+            )
+        out.print(table)
+    if len(files) == 1:
+        out.print(inert(f"The lines are those of {min(files)}"), soft_wrap=True)
+    if by is not None:
+        out.print(_influence(explanation["influence"], by))
+    out.print()
+
+
+def _influence(groups: list[dict[str, Any]], by: str) -> Table:
+    table = Table(inert(by), "Rows", "Sum", "Mean", caption="Scores less the corpus's mean")
+    table.columns[0].overflow = "fold"
+    hidden = range(_SHOWN_GROUPS, len(groups) - _SHOWN_GROUPS)
+    for place, group in enumerate(groups):
+        if place not in hidden:
+            figures = (f"{group['rows']:,}", f"{group['sum']:+.3g}", f"{group['mean']:+.3g}")
+            table.add_row(Text(_start(group["value"]) or "(none)"), *figures)
+        elif place == hidden.start:
+            table.add_row(f"({len(hidden):,} more in --json)")
+    return table
+
+
+def _start(text: str, length: int = 240) -> str:
+    text = " ".join(text.split())
+    return inert(text if len(text) <= length else text[:length] + "…")
+
+
+def _end(text: str, length: int = 160) -> str:
+    text = " ".join(text.split())
+    return inert(text if len(text) <= length else "…" + text[-length:])

@@ -1,0 +1,76 @@
+"""`trimtab explain` and `trimtab index`. What is wrong with their options is said before anything loads."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from attribution.subject import finished_run
+from lmbase.errors import InputError
+from trimtab.attribution_results import MEANING, show_explanation
+from trimtab.terminal import console, inert, reporting
+
+if TYPE_CHECKING:
+    from attribution import Attributor
+
+
+class Question(NamedTuple):
+    prompt: str | None
+    response: str | None
+    file: Path | None
+    top: int
+    by: str | None
+
+    def queries(self) -> Path | list[dict[str, Any]]:
+        if (self.prompt is None) == (self.file is None):
+            raise InputError("Give either --prompt, or a file of them as --queries.")
+        if self.response is not None and (self.file or not self.response.strip()):
+            raise InputError("--response is the answer to --prompt. Leave it out to have the model write one.")
+        return self.file or [{"prompt": self.prompt, "completion": self.response}]
+
+
+class Copy(NamedTuple):
+    keep: int | None
+    drop: int | None
+    to: Path | None
+
+    def check(self) -> None:
+        if (self.keep is not None) + (self.drop is not None) != (self.to is not None):
+            raise InputError("To write the corpus, give --to with one of --keep and --drop.")
+        if self.to and self.to.exists():
+            raise InputError(f"{self.to} exists. Name a new file, or delete that one.")
+
+
+def explain(run: Path, question: Question, copy: Copy, *, as_json: bool, trusts: bool) -> None:
+    asked = question.queries()
+    copy.check()
+    with reporting():
+        attributor = _load(run, trusts)
+        explanations = attributor.explain(asked, top=question.top, by=question.by)
+        result: dict[str, Any] = {"meaning": MEANING, "trust": attributor.trust, "queries": explanations}
+        if copy.to:
+            rows = attributor.select(asked, copy.keep or copy.drop or 0)
+            written, total = attributor.write(rows, copy.to, drop=copy.drop is not None)
+            result["written"] = {"to": str(copy.to), "rows": written, "of": total, "selected": rows}
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    for explanation in explanations:
+        show_explanation(explanation, question.by)
+    console().print(MEANING)
+    console().print(attributor.trust, style="bold")
+    if copy.to:
+        console().print(inert(f"Wrote {written:,} of {total:,} rows to {copy.to}"), soft_wrap=True)
+
+
+def add(run: Path, file: Path, *, trusts: bool) -> None:
+    with reporting() as progress:
+        added = _load(run, trusts).add(file, progress)
+    console().print(f"Added {added:,} rows to the index." if added else "The index has all of those rows already.")
+
+
+def _load(folder: Path, trusts: bool) -> "Attributor":
+    run = finished_run(folder)
+
+    from attribution import Attributor
+
+    return Attributor.load(run, trust_remote_code=trusts)
