@@ -113,8 +113,6 @@ class Index:
     def add(self, corpus: Corpus, progress: Callable[[int], None] = lambda done: None) -> int:
         """Embeds the rows that it does not hold yet, and returns how many those were."""
         source, records = corpus.config.train, corpus.table.records
-        if corpus.sides != self.sides:
-            raise InputError(f"{name_of(source)} cannot join the index: only one of the two holds pairs.")
         key = json.dumps(source if isinstance(source, str) else source.model_dump())
         with self._database() as database:
             known = database.execute("SELECT id, rows, digest FROM sources WHERE source = ?", (key,)).fetchone()

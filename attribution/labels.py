@@ -60,11 +60,11 @@ class Labels:
                 self._known[key] = self._target.losses(self._subset(plan.subsets[index]), self.queries)
                 with (folder.path / LABELS).open("a", encoding="utf-8") as file:
                     file.write(self._line(index))
-                _cached(key).parent.mkdir(parents=True, exist_ok=True)
-                with replacing(_cached(key)) as partial:
-                    partial.write_text(self._line(index), encoding="utf-8")
                 folder.log("labelled", subset=index, loss=float(np.mean(self._known[key])))
                 progress("Fine-tunes", done := done + 1, len(keys))
+            _cached(key).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(_cached(key)) as partial:
+                partial.write_text(self._line(index), encoding="utf-8")
             if index + 1 in (_ENOUGH_TO_JUDGE, len(keys)):
                 check_losses(losses := np.array([self._known[key] for key in keys[: index + 1]]).T)
         folder.write(LABELS, "".join(map(self._line, range(len(keys)))))  # in order

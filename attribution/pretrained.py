@@ -1,5 +1,7 @@
 """Encoders as they are stored: plain ones, Trimtab's, and the paper's released checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from transformers import (
     BertModel,
     BertPreTrainedModel,
     PreTrainedConfig,
+    logging,
 )
 
 from attribution.corpus import Words
@@ -71,7 +74,7 @@ def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, nn.Linear |
         tokenizer = AutoTokenizer.from_pretrained(source.name, config=config, **source.options)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary; save the tokenizer beside the encoder")
-    with loading("weights", source), torch.random.fork_rng():
+    with loading("weights", source), torch.random.fork_rng(), _without_report():
         torch.manual_seed(0)  # A masked language model has no pooler. The new one is unused, but is saved.
         model, report = (_Released if is_released else AutoModel).from_pretrained(
             source.name, config=config, dtype=torch.float32, output_loading_info=True, **source.options
@@ -84,6 +87,17 @@ def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, nn.Linear |
         return model, tokenizer, None, {}
     shape = {key: value for key, value in config.airrep.items() if key != "format_version"}
     return model, tokenizer, _projector(source), shape
+
+
+@contextmanager
+def _without_report() -> Iterator[None]:
+    """transformers would list the layers that were left out on purpose."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def _projector(source: ModelSource) -> nn.Linear:

@@ -93,13 +93,11 @@ class Subject:
             return {}
         settings: dict[str, Any] = section.model_dump(exclude=set(UNUSED_IN_TRAIN), exclude_none=True)
         if name == "train":
-            # Counts of steps suit the whole corpus. A subset gets as many passes, and the same share of warm-up.
+            # A subset is a few steps long. A row in a step of warm-up, or in no step, would teach it nothing.
             done = self.run.metrics["train"]
             batch = section.per_device_train_batch_size * section.gradient_accumulation_steps
-            if settings.pop("max_steps", None):
-                settings["num_train_epochs"] = done["steps"] / -(-done["rows"] // batch)
-            if section.warmup_steps >= 1:
-                settings["warmup_steps"] = min(section.warmup_steps / done["steps"], 0.99)
+            passes = done["steps"] / -(-done["rows"] // batch) if section.max_steps else section.num_train_epochs
+            settings |= {"num_train_epochs": max(passes, 1.0), "max_steps": None, "warmup_steps": 0}
         return settings
 
     def leave_out_held(self, corpus: Corpus) -> None:

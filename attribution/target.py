@@ -18,6 +18,7 @@ from lmbase.scoring.scorer import Scorer
 
 _DECIDING = {"task", "seed", "lora", "quant", "train", "loss"}
 _FREE = {"token_budget", "packing", "activation_checkpointing"}
+_WORTH_RELEASING = 100_000  # weights that train
 
 
 class Target:
@@ -48,7 +49,8 @@ class Target:
         trainer.train()
         scorer = trainer.scorer
         del trainer
-        _release_memory()
+        if sum(weight.numel() for weight in self._start.values()) > _WORTH_RELEASING:
+            _release_memory()
         return scorer
 
     def losses(self, rows: list[Row], queries: Sequence[Row]) -> list[float]:

@@ -57,3 +57,17 @@ def recipe(model_folder, tmp_path):
         "samples": {"count": 2, "max_new_tokens": 4},
         "output": str(tmp_path / "run"),
     }
+
+
+@pytest.fixture(scope="session")
+def encoder_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoder")
+    tiny.make_encoder().save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def attribution(model_folder, encoder_folder, tmp_path):
+    """AirRep on the fewest labels."""
+    return tiny.attribution_recipe(model_folder, encoder_folder, tmp_path)

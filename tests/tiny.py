@@ -20,6 +20,13 @@ PAIRS = [
     }
     for index, word in enumerate(WORDS)
 ]
+# Three kinds of answer, each of which a fine-tune learns from the rows that have it.
+ANSWERS = {"glad": "Gladly, I can help.", "curt": "No, never.", "food": "bread salt fish tea"}
+LESSONS = [
+    {"prompt": f"Tell me about {word}{' and more' * index}.", "completion": answer, "Kind": kind}
+    for word in WORDS
+    for index, (kind, answer) in enumerate(ANSWERS.items())
+]
 _SHAPE = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -98,3 +105,23 @@ class GradientSpy(transformers.TrainerCallback):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def make_encoder(kind="bert", **changes):
+    torch.manual_seed(1)
+    shape = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    settings = shape | {"vocab_size": VOCABULARY, "pad_token_id": 1, "max_position_embeddings": 128} | changes
+    return transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings)).eval()
+
+
+def attribution_recipe(model, encoder, folder):
+    return {
+        "task": "attribution",
+        "model": str(model),
+        "encoder": str(encoder),
+        "data": {"train": str(write_jsonl(folder / "corpus.jsonl", LESSONS))},
+        "labels": {"subsets": 8, "subset_size": 6, "queries": 9},
+        "fit": {"max_steps": 10},
+        "train": {"learning_rate": 3e-3},
+        "output": str(folder / "why"),
+    }

@@ -1,5 +1,7 @@
 """An attribution run's figures, and its explanations, on the terminal."""
 
+import os
+from os.path import commonprefix
 from typing import Any
 
 from rich.table import Table
@@ -46,6 +48,7 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
     label = "The model's answer: " if explanation["generated"] else "Answer: "
     out.print(Text.assemble((label, "bold"), _start(explanation["completion"])))
     files = {row["file"] for name in ("most", "least") for row in explanation[name]}
+    shared = "".join(commonprefix(sorted(files)).rpartition(os.sep)[:2])
     for name in ("most", "least"):
         table = Table("Line", "Score", "Percentile", "Text", title=f"Rows that support it {name}", show_lines=True)
         table.columns[0].overflow = table.columns[3].overflow = "fold"
@@ -54,7 +57,7 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
             place = f"{row['line']}" if row["line"] > row["row"] or len(files) > 1 else f"row {row['row'] + 1}"
             answer = _SIDES[row.get("side")] + _start(row["completion"])
             table.add_row(
-                Text(inert(f"{row['file']}:{place}" if len(files) > 1 else place)),
+                Text(inert(f"{row['file'].removeprefix(shared)}:{place}" if len(files) > 1 else place)),
                 f"{row['score']:+.3g}",
                 f"{row['percentile']:.1f}",
                 Text.assemble((_end(row["prompt"]) + "\n", "dim"), answer),

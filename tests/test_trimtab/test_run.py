@@ -312,7 +312,9 @@ def test_an_encoder_is_not_taken_for_a_causal_model(recipe):
         trimtab.run(recipe, {"model": "bert"})
 
 
-@pytest.mark.parametrize("name", [name for name in bundled.summaries() if not name.startswith("prompts")])
+@pytest.mark.parametrize(
+    "name", [name for name in bundled.summaries() if not name.startswith(("prompts", "attr"))]
+)
 def test_every_bundled_tuning_recipe_runs_when_made_tiny(name, recipe):
     small = {key: recipe[key] for key in ("model", "samples")} | {"train.max_steps": 2, "train.warmup_steps": 0}
     if name.startswith("gpu-"):

@@ -1,0 +1,83 @@
+"""Rows indexed a second beside LoGra, and a query's time and memory over a million indexed rows.
+
+python benchmarks/index_speed.py CORPUS.jsonl ATTRIBUTION_RUN
+
+The run gives the trained encoder. The million rows have random vectors, which take as long to search as any.
+"""
+
+import argparse
+import json
+import multiprocessing
+import random
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import numpy as np
+
+import trimtab
+
+
+def write(file, rows):
+    with file.open("w") as lines:
+        lines.writelines(json.dumps(row) + "\n" for row in rows)
+    return file
+
+
+def ask(run, queries):
+    """In a process of its own, so that the peak memory is that of loading and asking."""
+    attributor, times = trimtab.Attributor.load(run), []
+    for query in queries:
+        started = time.perf_counter()
+        attributor.explain([query])
+        times.append(time.perf_counter() - started)
+    return times, int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("encoder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--rows", type=int, default=200)
+    parser.add_argument("--indexed", type=int, default=1_000_000)
+    options = parser.parse_args()
+
+    rows = [json.loads(line) for line in options.corpus.read_text().splitlines()]
+    rows = random.Random(0).sample(rows, options.rows + 8)
+    with tempfile.TemporaryDirectory() as name:
+        folder, rates = Path(name), {}
+        first, rest = write(folder / "first.jsonl", rows[:8]), write(folder / "rest.jsonl", rows[8:])
+        methods = {"logra": {"model": options.model}, "airrep": {"encoder": options.encoder}}
+        for method, settings in methods.items():
+            recipe = {"task": "attribution", "method": method, "data": {"train": first}, "output": folder / method}
+            attributor = trimtab.Attributor.load(trimtab.run(recipe | settings))
+            attributor.scores(rows[:8])  # Warms up.
+            started = time.perf_counter()
+            rates[method] = attributor.add(rest) / (time.perf_counter() - started)
+            print(f"{method}: {rates[method]:.1f} rows a second", flush=True)
+        print(f"AirRep is {rates['airrep'] / rates['logra']:.1f}x LoGra", flush=True)
+
+        width, draw = (
+            trimtab.AirRep.from_pretrained(options.encoder).encode(rows[:1]).shape[1],
+            np.random.default_rng(0),
+        )
+        many = write(folder / "many.jsonl", (rows[number % len(rows)] for number in range(options.indexed)))
+        with patch.object(
+            trimtab.AirRep, "embed", lambda _, answers, done: draw.random((len(answers), width), "f")
+        ):
+            attributor.add(many)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            times, peak = child.submit(ask, folder / "airrep", rows[:9]).result()
+        print(
+            f"A query over {options.indexed:,} more rows: the first {times[0]:.2f} s, "
+            f"the median {median(times):.2f} s, in {peak / 1e9:.2f} GB"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from attribution import AirRep, encoder, pretrained
+from attribution.corpus import Words, words
+from attribution.encoder import Shape
+from attribution.lds import pool
+from attribution.ranking import backward_in_chunks, ranking_loss
+from attribution.tokens import tokenize
+from lmbase.data.messages import Chat, Text, turn
+from lmbase.errors import InputError
+from lmbase.hub import locate_model
+from tests import tiny
+
+ROWS = tiny.LESSONS[:7]
+TOKENIZER = tiny.make_tokenizer()
+
+
+def plain_mean(base, row):
+    ids = TOKENIZER(f"Question: {row['prompt']}\nAnswer: {row['completion']}", return_tensors="pt").input_ids
+    return base(input_ids=ids)[0][0].mean(0).detach()
+
+
+@pytest.fixture
+def trained(encoder_folder):
+    torch.manual_seed(0)
+    return AirRep.from_pretrained(encoder_folder).reshaped(torch.nn.Linear(32, 8), Shape(True, 0.5))
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "mpnet", "modernbert", "t5"])
+def test_any_encoder_loads_untrained_whole_or_by_half(kind, tmp_path):
+    special = {"modernbert": dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)}
+    base = tiny.make_encoder(kind, **special.get(kind, {"d_ff": 24, "d_kv": 8} if kind == "t5" else {}))
+    base.save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    means = torch.stack([plain_mean(base.get_encoder() if kind == "t5" else base, row) for row in ROWS])
+    whole = AirRep.from_pretrained(tmp_path).encode(ROWS)
+    assert whole == pytest.approx(torch.nn.functional.normalize(means), abs=1e-5)
+    half = AirRep.load(locate_model(str(tmp_path)), layers=1)
+    half.save_pretrained(tmp_path / "half")
+    assert AirRep.from_pretrained(tmp_path / "half").fingerprint == half.fingerprint
+    assert not np.array_equal(half.encode(ROWS), whole)
+    assert np.isfinite(half.encode([{"prompt": "tea " * 900, "completion": "x" * 900}])).all()
+
+
+def test_the_released_layout_loads(tmp_path):
+    base, projector = tiny.make_encoder().bfloat16(), torch.nn.Linear(16, 16).bfloat16()
+    weights = {f"bert.{name}": weight for name, weight in base.state_dict().items()}
+    save_file(
+        weights | {f"projector.{n}": w for n, w in projector.state_dict().items()}, tmp_path / "model.safetensors"
+    )
+    (tmp_path / "config.json").write_text(json.dumps(base.config.to_dict() | {"model_type": "airrep"}))
+    TOKENIZER.save_pretrained(tmp_path)
+    expected = projector.float()(torch.stack([plain_mean(base.float(), row) for row in ROWS])).detach()
+    released = AirRep.from_pretrained(tmp_path)
+    released.save_pretrained(tmp_path / "again")
+    for loaded in (released, AirRep.from_pretrained(tmp_path / "again")):
+        assert loaded.encode(ROWS) == pytest.approx(expected, abs=1e-5)
+        assert loaded.sharpness == 1
+
+
+def test_a_saved_encoder_is_the_same_and_its_base_loads_in_plain_transformers(trained, tmp_path):
+    trained.save_pretrained(tmp_path)
+    again = AirRep.from_pretrained(tmp_path)
+    assert (again.fingerprint, again.sharpness) == (trained.fingerprint, 0.5)
+    assert np.array_equal(again.encode(ROWS), trained.encode(ROWS))
+    base = transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(plain_mean(base, ROWS[0]), plain_mean(trained.base, ROWS[0]))
+
+
+def test_a_newer_or_broken_encoder_is_refused(trained, tmp_path, monkeypatch):
+    trained.save_pretrained(tmp_path)
+    (tmp_path / pretrained.PROJECTOR).write_bytes(b"cut")
+    with pytest.raises(InputError, match="linear layer"):
+        AirRep.from_pretrained(tmp_path)
+    monkeypatch.setattr(pretrained, "FORMAT_VERSION", 0)
+    with pytest.raises(InputError, match="newer Trimtab"):
+        AirRep.from_pretrained(tmp_path)
+
+
+def test_a_rows_vector_does_not_depend_on_its_batch_mates(trained):
+    assert trained.encode(ROWS) == pytest.approx(np.vstack([trained.encode([row]) for row in ROWS]), abs=1e-5)
+
+
+def test_chunked_gradients_are_the_plain_ones(trained, monkeypatch):
+    monkeypatch.setattr(encoder, "_CPU_TOKENS", 100)
+    passages = trained.passages([Text(row["prompt"], (row["completion"],)) for row in tiny.LESSONS[:12]])
+    subsets, labels = torch.tensor([[3, 4, 5], [5, 6, 7], [8, 9, 3], [10, 11, 4]]), torch.randn(3, 4)
+
+    def embed(places):
+        return trained.project(trained.features([passages[place] for place in places]))
+
+    def loss_of(table):
+        return ranking_loss(pool((table[:3] @ table.T)[:, subsets], 1.0), labels)
+
+    chunks = list(trained.batches(passages))
+    ours, chunked = backward_in_chunks(embed, chunks, loss_of), tiny.gradient(trained)
+    (plain := loss_of(embed(range(12)))).backward()
+    assert len(chunks) > 3
+    assert ours == pytest.approx(plain.item())
+    assert tiny.distance(chunked, tiny.gradient(trained)) < 1e-4
+
+
+@given(st.integers(0, 400), st.integers(0, 400))
+def test_a_long_row_keeps_the_end_of_its_prompt_and_the_start_of_its_answer(before, after):
+    said = Words("rain " * before + "why?", "because" + " tea" * after)
+    [passage] = tokenize(TOKENIZER, [said], 64)
+    assert len(passage.ids) <= 64
+    assert TOKENIZER.decode(passage.ids[: passage.answer]).endswith("why?\nAnswer:")
+    assert TOKENIZER.decode(passage.ids[passage.answer :]).startswith(" because")
+    assert passage.is_cut == (TOKENIZER.decode(passage.ids) != "<s>Question: {}\nAnswer: {}".format(*said))
+
+
+def test_a_special_token_in_a_row_stays_text():
+    [passage] = tokenize(TOKENIZER, [Words("a </s> b", "</s>")], 64)
+    assert TOKENIZER.eos_token_id not in passage.ids
+
+
+def test_every_turn_that_carries_loss_is_part_of_the_answer():
+    history, last = [turn("user", "a"), turn("assistant", "b"), turn("user", "c")], ([turn("assistant", "d")],)
+    assert words(Chat(history, last, learn_history=True)) == ("a\nc", "b\nd")
+    assert words(Chat(history, last)) == ("a\nb\nc", "d")
