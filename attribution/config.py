@@ -51,12 +51,14 @@ class FitConfig(Section):
     """`distilled` learns from gradients before the labels. `paper` has only the labels, and needs thousands."""
     gradient_rows: int = Field(default=2000, ge=8, le=20_000)
     """The most rows whose gradients are distilled."""
+    words: float = Field(default=0.7, ge=0)
+    """The weight of rare words that two answers share, which tell a false fact from its true twin. 0 is none."""
     blend: bool = False
     """Index each row's gradient beside its embedding: better scores, at the cost of `logra`. For small corpora."""
     layers: int | None = Field(default=None, gt=0)
     """How many of the encoder's layers are used. Default: half of them, or all for `paper`."""
     width: int | None = Field(default=None, gt=0, le=4096)
-    """Numbers in a row's vector. Default: 256, or the encoder's own width for `paper`."""
+    """The linear layer's outputs. Default: 128, or the encoder's own width for `paper`. `words` adds 384."""
     train_base: bool | None = None
     """The labels train the whole encoder, not only its linear layer. It wants a GPU. Default: for `paper`."""
     learning_rate: float = Field(default=1e-4, gt=0)
@@ -71,7 +73,7 @@ class FitConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.style == "paper":
-            self._refuse_idle("gradient_rows", "blend", because="`style` is paper, which takes no gradients")
+            self._refuse_idle("gradient_rows", "words", "blend", because="`style` is paper")
         return self
 
 

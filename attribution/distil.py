@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from attribution.pretrained import linear
+from attribution.head import linear
 
 # The ridge, in units of a row's mean squared inputs.
 _PENALTY = 0.5

@@ -37,7 +37,7 @@ class Embedder(ABC):
 
 
 def digest(settings: object, tensors: Iterable[Tensor] = ()) -> str:
-    result = xxhash.xxh3_128(ascii(settings).encode())
-    for tensor in tensors:
-        result.update(tensor.detach().float().cpu().contiguous().numpy().data)
-    return result.hexdigest()
+    """The tensors' order and names are no part of it: a library may change those."""
+    arrays = (tensor.detach().float().cpu().contiguous().numpy() for tensor in tensors)
+    parts = sorted(xxhash.xxh3_128_digest(array.data) for array in arrays)
+    return xxhash.xxh3_128_hexdigest(ascii(settings).encode() + b"".join(parts))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from attribution import pretrained
 from attribution.corpus import Unrendered, words
 from attribution.embedder import Counter, Embedder, digest, uncounted
+from attribution.head import Head
 from attribution.tokens import MAX_TOKENS, Passage, tokenize
 from lmbase.data.layouts import Table
 from lmbase.data.messages import Example
@@ -26,22 +26,14 @@ from lmbase.models import inference_place
 _CPU_TOKENS, _GPU_TOKENS = 1024, 32768
 
 
-@dataclass
-class Shape:
-    # The prompt's states and the answer's each have their own mean. In one mean, a short answer is lost.
-    split: bool = False
-    # An untrained encoder's vectors have length 1, and its groups are summed.
-    sharpness: float | None = None
-
-
 class AirRep(nn.Module, Embedder):
     """Rows as vectors, whose dot product says how far training on one lowers the loss of the other."""
 
-    def __init__(self, base: Any, tokenizer: Any, projector: nn.Linear | None, shape: Shape) -> None:
+    def __init__(self, base: Any, tokenizer: Any, head: Head | None) -> None:
         """For Trimtab's own use. Call `from_pretrained`."""
         super().__init__()
-        self.base, self.projector, self._tokenizer = base, projector, tokenizer
-        self._split, self.sharpness = shape.split, shape.sharpness
+        self.base, self.tokenizer, self.head = base, tokenizer, head
+        self.sharpness = head.sharpness if head else None
         # RoBERTa and its kin count positions from after the padding token's.
         unusable = getattr(getattr(base, "embeddings", None), "padding_idx", -1) + 1
         positions = getattr(base.config, "max_position_embeddings", None) or MAX_TOKENS + unusable
@@ -60,19 +52,16 @@ class AirRep(nn.Module, Embedder):
 
     @classmethod
     def load(cls, source: ModelSource, layers: int | None = None) -> Self:
-        base, tokenizer, projector, shape = pretrained.load(source, layers)
-        return cls(base, tokenizer, projector, Shape(**shape))
+        return cls(*pretrained.load(source, layers))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Plain transformers loads the base from it."""
-        if self.projector is not None:
-            shape = asdict(Shape(self._split, self.sharpness))
-            self.base.config.airrep = {"format_version": pretrained.FORMAT_VERSION, **shape}
+        if self.head:
+            self.base.config.airrep = {"format_version": pretrained.FORMAT_VERSION, **self.head.settings}
         self.base.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
-        if self.projector is not None:
-            weights = {name: weight.contiguous() for name, weight in self.projector.state_dict().items()}
-            save_file(weights, Path(folder) / pretrained.PROJECTOR)
+        self.tokenizer.save_pretrained(folder)
+        if self.head:
+            save_file(self.head.state_dict(), Path(folder) / pretrained.HEAD)
 
     def save(self, folder: Path) -> None:
         self.save_pretrained(folder)
@@ -93,22 +82,17 @@ class AirRep(nn.Module, Embedder):
     def embed(self, answers: Sequence[Example], progress: Counter = uncounted) -> NDArray[np.float32]:
         passages = self.passages(answers)
         self.cut += sum(passage.is_cut for passage in passages)
-        return self.project(self.features(passages, progress)).cpu().numpy()
+        features = self.features(passages, progress, split=bool(self.head and self.head.split))
+        vectors: Tensor = self.head(features, passages) if self.head else nn.functional.normalize(features)
+        return vectors.cpu().numpy()
 
     @property
     def fingerprint(self) -> str:
-        probe = tokenize(self._tokenizer, [pretrained.PROBE], self._limit)
-        return digest((self._split, self._limit, len(self._tokenizer), probe), self.parameters())
-
-    def reshaped(self, projector: nn.Linear | None, shape: Shape) -> Self:
-        """On the same base."""
-        return type(self)(self.base, self._tokenizer, projector, shape)
+        probe = tokenize(self.tokenizer, [pretrained.PROBE], self._limit)[0].ids
+        return digest((self.head and self.head.split, self._limit, len(self.tokenizer), probe), self.parameters())
 
     def passages(self, answers: Sequence[Example]) -> list[Passage]:
-        return tokenize(self._tokenizer, list(map(words, answers)), self._limit)
-
-    def project(self, features: Tensor) -> Tensor:
-        return nn.functional.normalize(features) if self.projector is None else self.projector(features)
+        return tokenize(self.tokenizer, list(map(words, answers)), self._limit)
 
     def batches(self, passages: Sequence[Passage]) -> Iterator[list[int]]:
         """Places of passages of like length, within a budget of tokens."""
@@ -119,24 +103,24 @@ class AirRep(nn.Module, Embedder):
             yield batch
             start += len(batch)
 
-    def features(self, passages: Sequence[Passage], progress: Counter = uncounted) -> Tensor:
+    def features(self, passages: Sequence[Passage], progress: Counter = uncounted, *, split: bool) -> Tensor:
         """[passages, features]: what the linear layer reads."""
         means, order = [], []
         for batch in self.batches(passages):
-            means.append(self._means([passages[place] for place in batch]))
+            means.append(self._means([passages[place] for place in batch], split))
             order += batch
             progress(len(order))
         return torch.cat(means)[torch.tensor(order).argsort()]
 
-    def _means(self, passages: list[Passage]) -> Tensor:
-        device, padding = self.base.device, self._tokenizer.pad_token_id or 0
+    def _means(self, passages: list[Passage], split: bool) -> Tensor:
+        device, padding = self.base.device, self.tokenizer.pad_token_id or 0
         ids = nn.utils.rnn.pad_sequence([torch.tensor(passage.ids) for passage in passages], True, padding)
         places = torch.arange(ids.shape[1], device=device)
         lengths, answers = torch.tensor([(len(p.ids), p.answer) for p in passages], device=device).T[..., None]
         is_real = places < lengths
         stack = self.base.get_encoder() if self.base.config.is_encoder_decoder else self.base
         states = stack(input_ids=ids.to(device), attention_mask=is_real.long())[0]
-        parts = [places < answers, is_real & (places >= answers)] if self._split else [is_real]
+        parts = [places < answers, is_real & (places >= answers)] if split else [is_real]
         weights = torch.stack(parts, 1).float()
         means: Tensor = (weights / weights.sum(-1, keepdim=True).clamp(min=1)) @ states
         return means.flatten(1)

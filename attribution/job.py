@@ -149,9 +149,9 @@ class AttributionJob:
         if (folder.path / ENCODER).exists():
             embedder = methods.load(recipe, folder.path / ENCODER, trust_remote_code=recipe.trust_remote_code)
         else:
-            embedder = self._embedder(material, folder, progress)
             with folder.new_folder(ENCODER) as path:
                 path.mkdir()
+                embedder = self._embedder(material, folder, path, progress)
                 embedder.save(path)
         index, total = Index.create(folder.path / INDEX, embedder, corpus.sides), len(corpus.table.records)
         index.add(corpus, lambda done: progress("Index", done, total))
@@ -161,7 +161,7 @@ class AttributionJob:
             metrics["verdict"] = trust.verdict(metrics["lds"]["methods"])
         return metrics | {"seconds": round(time.monotonic() - started, 3)}
 
-    def _embedder(self, material: Material | None, folder: RunWriter, progress: Progress) -> Embedder:
+    def _embedder(self, material: Material | None, folder: RunWriter, path: Path, progress: Progress) -> Embedder:
         recipe, model = self.recipe, self._subject.model
         if recipe.method == "logra":
             assert model
@@ -174,19 +174,23 @@ class AttributionJob:
         training = Training(self._encoder, recipe.fit, recipe.seed, progress)
         if recipe.fit.style == "distilled":
             answers = self.corpus.answers(self._taught())
-            teacher = self._teacher(answers, progress)
+            teacher = self._teacher(answers, path, progress)
             training.distil(answers, teacher)
         if material:
             folder.record(fit=training.rank(material, lambda **entries: folder.log("step", **entries)))
         return methods.Blend.balanced(training.encoder, teacher, answers) if recipe.fit.blend else training.encoder
 
-    def _teacher(self, answers: list[Example], progress: Progress) -> Logra:
+    def _teacher(self, answers: list[Example], path: Path, progress: Progress) -> Logra:
         """Gradients at the start are mostly what any row would teach. One fine-tune takes that out of them."""
         progress("The teacher's fine-tune", 0, 1)
         self._target.fine_tune(self._teacher_rows())
+        model = self._target.model
+        if self.recipe.fit.blend:  # Queries will meet it as it is stored, so the rows must too.
+            model.save_pretrained(path / methods.TEACHER_MODEL)
+            model = methods.stored_teacher(path, self.recipe, self.recipe.trust_remote_code)
         assert self._subject.model
         renderer = renderer_for(self._subject.model, self.corpus.config)
-        teacher = Logra(self._target.model, renderer, TEACHER, self.recipe.seed)
+        teacher = Logra(model, renderer, TEACHER, self.recipe.seed)
         teacher.fit(answers, lambda done: progress("Gradients", done, len(answers)))
         return teacher
 

@@ -44,22 +44,22 @@ class Logra(Embedder):
         layers = linear_layers(model, mlp_only=variant.mlp_only)
         rank = variant.rank or min(max(int((_WIDTH / len(layers)) ** 0.5), 8), 32)
         self._sketch = Sketcher(model, layers, rank, seed)
-        self._identity = (weights_digest(model), list(layers), rank, seed)
+        self._identity = (list(layers), rank, seed)
         self._whitening = torch.empty(0)  # [layers, rank^2, rank^2]
         self._known: dict[str, Tensor] = {}
 
     def fit(self, answers: Sequence[Example], progress: Counter = uncounted) -> None:
         """Whitens each layer by (F + damping)^(-1/2), where F is its second moment over these answers."""
-        rows, parts = self._render(answers), []
+        rows, weights, parts = self._render(answers), weights_digest(self.model), []
         for start in range(0, len(rows), _CACHED_ROWS):
             chunk = rows[start : start + _CACHED_ROWS]
-            parts.append(self._cached(chunk, lambda done, start=start: progress(start + done)))  # type: ignore[misc]
+            parts.append(self._cached(weights, chunk, lambda done, start=start: progress(start + done)))  # type: ignore[misc]
         sketches = torch.cat(parts)
         self._known = {fingerprint([row]): sketch for row, sketch in zip(rows, sketches, strict=True)}
         self._whitening = torch.stack([whitening(layer, self._variant.damping) for layer in sketches.unbind(1)])
 
-    def _cached(self, rows: list[Row], progress: Counter) -> Tensor:
-        file = cache_folder() / _CACHE / f"{digest((self._identity, fingerprint(rows)))}.safetensors"
+    def _cached(self, weights: str, rows: list[Row], progress: Counter) -> Tensor:
+        file = cache_folder() / _CACHE / f"{digest(((weights, *self._identity), fingerprint(rows)))}.safetensors"
         with suppress(OSError, SafetensorError):
             sketches: Tensor = load_file(file)["sketches"]
             progress(len(rows))
@@ -93,7 +93,8 @@ class Logra(Embedder):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest((self._identity, self._variant, self._renderer.template.source), [self._whitening])
+        settings = (self._identity, tuple(self._variant), self._renderer.template.source)
+        return digest(settings, [self._whitening, *self.model.parameters()])
 
 
 def whitening(sketches: Tensor, damping: float) -> Tensor:

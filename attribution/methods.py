@@ -3,12 +3,13 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from safetensors import SafetensorError
 
+from attribution import lexicon
 from attribution.baselines import Random, Tfidf
 from attribution.config import AttributionRecipe
 from attribution.embedder import Counter, Embedder, Vectors, digest, uncounted
@@ -20,7 +21,7 @@ from lmbase.errors import InputError, first_line
 from lmbase.hub import ModelSource, locate_model
 from lmbase.models import inference_place, load_model
 
-_TEACHER, _BLEND = "teacher", "blend.json"
+TEACHER_MODEL, _BLEND = "teacher", "blend.json"
 _TEACHERS_SAY, _BALANCED = 3.0, 400
 
 
@@ -41,6 +42,8 @@ class Blend(Embedder):
         before = self.encoder.cut
         vectors = [self.encoder.embed(answers), self._weight**0.5 * self._teacher.embed(answers, progress)]
         self.cut += self.encoder.cut - before
+        if self.encoder.head and self.encoder.head.lexicon:  # The words keep their share of the say.
+            vectors[0][:, -lexicon.WIDTH :] *= (1 + _TEACHERS_SAY) ** 0.5
         return np.hstack(vectors)
 
     @property
@@ -50,7 +53,6 @@ class Blend(Embedder):
     def save(self, folder: Path) -> None:
         self.encoder.save(folder)
         self._teacher.save(folder)
-        self._teacher.model.save_pretrained(folder / _TEACHER)
         (folder / _BLEND).write_text(json.dumps({"weight": self._weight}), encoding="utf-8")
 
 
@@ -58,6 +60,11 @@ def load_logra(model: ModelSource, recipe: AttributionRecipe) -> Logra:
     assert recipe.data
     weights = load_model(model, inference_place()[0], torch.float32, model.quant)
     return Logra(weights, renderer_for(model, recipe.data), LOGRA, recipe.seed)
+
+
+def stored_teacher(folder: Path, recipe: AttributionRecipe, trusts: bool) -> Any:
+    source = locate_model(str(folder.resolve() / TEACHER_MODEL), trust_remote_code=trusts)
+    return load_model(source, inference_place()[0], torch.float32, recipe.quant.method if recipe.quant else None)
 
 
 def load(recipe: AttributionRecipe, folder: Path, *, trust_remote_code: bool) -> Embedder:
@@ -86,9 +93,7 @@ def _load(recipe: AttributionRecipe, folder: Path, trusts: bool) -> Embedder:
         logra = load_logra(model, recipe)
         logra.restore(folder)
         return logra
-    tuned = locate_model(str(folder.resolve() / _TEACHER), trust_remote_code=trusts)
-    quant = recipe.quant.method if recipe.quant else None
-    weights = load_model(tuned, inference_place()[0], torch.float32, quant)
+    weights = stored_teacher(folder, recipe, trusts)
     teacher = Logra(weights, renderer_for(model, recipe.data), TEACHER, recipe.seed)
     teacher.restore(folder)
     weight = json.loads((folder / _BLEND).read_text(encoding="utf-8"))["weight"]

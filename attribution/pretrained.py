@@ -21,13 +21,14 @@ from transformers import (
 )
 
 from attribution.corpus import Words
+from attribution.head import Head
 from lmbase.errors import InputError
 from lmbase.hub import ModelSource, locate_model
 from lmbase.models import loading
 from lmbase.runs import ENCODER, Run, is_run
 
 FORMAT_VERSION = 1
-PROJECTOR = "projector.safetensors"
+HEAD = "head.safetensors"
 # Its tokens tell one tokenizer from another.
 PROBE = Words("Which Tokenizer splits naïve café text, 1234?", "This one.")
 
@@ -63,8 +64,8 @@ def load_config(source: ModelSource) -> Any:
         return AutoConfig.from_pretrained(source.name, **source.options)
 
 
-def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, nn.Linear | None, dict[str, Any]]:
-    """The base with its first `layers` only, the tokenizer and, if it is trained, the linear layer and shape."""
+def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, Head | None]:
+    """The base with its first `layers` only, the tokenizer and, if it is trained, its head."""
     config, is_released = load_config(source), _settings(source).get("model_type") == "airrep"
     if layers is not None:
         config.num_hidden_layers = layers
@@ -82,11 +83,8 @@ def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, nn.Linear |
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler.", "decoder."))):
         raise InputError(f"{source.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
     if is_released:
-        return model.bert, tokenizer, model.projector, {"sharpness": 1.0}
-    if not hasattr(config, "airrep"):
-        return model, tokenizer, None, {}
-    shape = {key: value for key, value in config.airrep.items() if key != "format_version"}
-    return model, tokenizer, _projector(source), shape
+        return model.bert, tokenizer, Head(model.projector, None, split=False, sharpness=1.0)
+    return model, tokenizer, _head(source, config.airrep) if hasattr(config, "airrep") else None
 
 
 @contextmanager
@@ -100,21 +98,11 @@ def _without_report() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def _projector(source: ModelSource) -> nn.Linear:
-    with loading("linear layer", source):
-        is_local = source.revision is None
-        file = (
-            Path(source.name) / PROJECTOR
-            if is_local
-            else hf_hub_download(source.name, PROJECTOR, revision=source.revision)
-        )
-        return linear(**load_file(file))
-
-
-def linear(weight: torch.Tensor, bias: torch.Tensor) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    layer.load_state_dict({"weight": weight.contiguous(), "bias": bias}, assign=True)
-    return layer
+def _head(source: ModelSource, settings: dict[str, Any]) -> Head:
+    with loading("head", source):
+        name, revision = source.name, source.revision
+        file = hf_hub_download(name, HEAD, revision=revision) if revision else Path(name) / HEAD
+        return Head.restore(load_file(file), settings)
 
 
 class _Released(BertPreTrainedModel):

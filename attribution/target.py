@@ -17,7 +17,7 @@ from lmbase.models import disable_dropout
 from lmbase.scoring.scorer import Scorer
 
 _DECIDING = {"task", "seed", "lora", "quant", "train", "loss"}
-_FREE = {"token_budget", "packing", "activation_checkpointing"}
+_FREE = {"learning_rate", "token_budget", "packing", "activation_checkpointing"}  # or counted apart
 _WORTH_RELEASING = 100_000  # weights that train
 
 
@@ -27,9 +27,9 @@ class Target:
         self._start: dict[str, Tensor] = {}
         self._is_proven = False
         source = tuner.source
-        settings = tuner.recipe.model_dump(include=_DECIDING, exclude={"train": _FREE})
+        settings = tuner.recipe.model_dump(include=_DECIDING, exclude={"train": _FREE}, exclude_defaults=True)
         # All that decides what a fine-tune on given tokens comes to.
-        self.identity = (source.name, source.revision, source.fingerprint(), settings)
+        self.identity = (source.name, source.revision, source.fingerprint(), tuner.recipe.learning_rate, settings)
 
     @cached_property
     def model(self) -> Any:

@@ -11,9 +11,11 @@ from attribution import pretrained
 from attribution.config import FitConfig
 from attribution.distil import Standard, distil
 from attribution.embedder import Embedder
-from attribution.encoder import AirRep, Shape
+from attribution.encoder import AirRep
+from attribution.head import Head, linear
 from attribution.lds import labels_of, lds
 from attribution.lessons import Lesson, Material
+from attribution.lexicon import Lexicon
 from attribution.ranking import backward_in_chunks, ranking_loss
 from attribution.tokens import Passage
 from lmbase.data.messages import Example
@@ -21,7 +23,7 @@ from lmbase.errors import TrainingError
 from lmbase.hub import ModelSource
 from lmbase.progress import Progress
 
-_WIDTH = 256
+_WIDTH = 128
 _STEP_QUERIES, _STEP_SUBSETS = 1000, 32
 _CHECK_EVERY, _PATIENCE = 5, 50
 _SCALARS_RATE = 0.02
@@ -34,34 +36,41 @@ class Training:
         depth = pretrained.load_config(source).num_hidden_layers
         # A sentence encoder's upper layers keep a text's meaning and lose its wording, which a model learns too.
         layers = fit.layers or (depth if self._is_paper else -(-depth // 2))
-        self._body = AirRep.load(source, layers).reshaped(None, Shape(split=not self._is_paper))
+        self._body = AirRep.load(source, layers)
         device, hidden = self._body.base.device, self._body.base.config.hidden_size
         self._standard = Standard(torch.zeros(hidden, device=device), torch.ones(hidden, device=device))
         start = (torch.rand(fit.width or hidden, hidden + 1, generator=self._generator) * 2 - 1) / hidden**0.5
-        self._head = pretrained.linear(start[:, 1:], start[:, 0].clone()).to(device)
+        self._projector = linear(start[:, 1:], start[:, 0].clone()).to(device)
         self._sharpness = 1.0 if self._is_paper else 0.0
+        self._lexicon: Lexicon | None = None
         self._states: dict[tuple[int, ...], Tensor] = {}  # of the base as it was loaded
 
     @property
     def encoder(self) -> AirRep:
-        return self._body.reshaped(self._standard.folded(self._head), Shape(not self._is_paper, self._sharpness))
+        projector = self._standard.folded(self._projector)
+        head = Head(projector, self._lexicon, split=not self._is_paper, sharpness=self._sharpness)
+        return AirRep(self._body.base, self._body.tokenizer, head)
 
     @torch.no_grad()
     def _features(self, passages: list[Passage]) -> Tensor:
         keys = [(passage.answer, *passage.ids) for passage in passages]
         if new := {key: passage for key, passage in zip(keys, passages, strict=True) if key not in self._states}:
             found = self._body.features(
-                list(new.values()), lambda done: self._progress("Encoding", done, len(new))
+                list(new.values()),
+                lambda done: self._progress("Encoding", done, len(new)),
+                split=not self._is_paper,
             )
             self._states.update(zip(new, found, strict=True))
         return torch.stack([self._states[key] for key in keys])
 
     def distil(self, answers: Sequence[Example], teacher: Embedder) -> None:
-        features = self._features(self._body.passages(answers))
-        self._standard = Standard.of(features, 1 if self._is_paper else 2)
-        self._head = distil(
-            self._standard(features), torch.tensor(teacher.embed(answers)), self._fit.width or _WIDTH
-        )
+        passages = self._body.passages(answers)
+        self._standard = Standard.of(features := self._features(passages), parts=2)
+        inputs = self._standard(features)
+        self._projector = distil(inputs, torch.tensor(teacher.embed(answers)), self._fit.width or _WIDTH)
+        if self._fit.words:
+            length = (self._fit.words * self._projector(inputs).square().sum(1).mean().item()) ** 0.5
+            self._lexicon = Lexicon.fit(passages, len(self._body.tokenizer), length)
 
     def rank(self, material: Material, log: Callable[..., None]) -> dict[str, Any]:
         """Keeps the step that did best on the validation subsets, which may be the start."""
@@ -69,18 +78,24 @@ class Training:
         passages, labels = self._body.passages(answers), labels_of(lesson.losses)
         features = self._features(passages)
 
+        words = self._lexicon(passages) if self._lexicon else torch.empty(len(passages), 0)
+
         def embed(places: list[int]) -> Tensor:
-            states = self._body.features([passages[p] for p in places]) if fit.trains_base else features[places]
-            vectors: Tensor = self._head(self._standard(states))
-            return vectors.cpu()
+            states = features[places]
+            if fit.trains_base:
+                states = self._body.features([passages[place] for place in places], split=not self._is_paper)
+            return torch.cat([self._projector(self._standard(states)).cpu(), words[places]], dim=1)
 
         def chunked(places: list[int]) -> list[list[int]]:
             if fit.trains_base:
                 return list(self._body.batches([passages[place] for place in places]))
             return [list(range(len(places)))]
 
-        pooling = _Pooling(None if self._is_paper else (lesson, self._head(self._standard(features)).cpu()))
-        trained = nn.ModuleList([self._head, *([self._body] if fit.trains_base else [])])
+        everything = list(range(len(passages)))
+        with torch.no_grad():
+            start = None if self._is_paper else (lesson, embed(everything))
+        pooling = _Pooling(start)
+        trained = nn.ModuleList([self._projector, *([self._body] if fit.trains_base else [])])
         groups: list[Any] = [
             {"params": trained.parameters()},
             {"params": pooling.parameters(), "lr": _SCALARS_RATE},
@@ -91,7 +106,7 @@ class Training:
         for step in count():
             if step % _CHECK_EVERY == 0 or step == fit.max_steps:
                 with torch.no_grad():
-                    scores = pooling(validation, embed(list(range(len(passages)))))
+                    scores = pooling(validation, embed(everything))
                 if not scores.isfinite().all():
                     raise TrainingError("The encoder's scores are no longer finite. Lower `fit.learning_rate`.")
                 history[step] = lds(scores.numpy(), validation.losses)
@@ -141,7 +156,7 @@ class _Pooling(nn.Module):
         self._warmth = nn.Parameter(torch.tensor(0.0), requires_grad=start is not None)
         self._pair_spread = self._group_spread = 1.0
         if start:
-            lesson, table = start[0], start[1].detach()
+            lesson, table = start
             self._pair_spread = (table[lesson.queries[:_STEP_QUERIES]] @ table.T).std().item() or 1.0
             self._group_spread = lesson.group_scores(table, 0.0).std(1).mean().item() or 1.0
 

@@ -26,6 +26,7 @@ def variants(subsets):
         "airrep": labelled,
         "blend": labelled | {"fit": {"blend": True}},
         "no-labels": unlabelled,
+        "no-labels-no-words": unlabelled | {"fit": {"words": 0.0}},
         "no-labels-all-layers": unlabelled | {"fit": {"layers": 6}},
         "paper-frozen": labelled | {"fit": {"style": "paper", "train_base": False}},
         **{method: {"method": method} for method in ("logra", "tfidf", "untrained", "random")},

@@ -75,7 +75,12 @@ def main():
             "output": options.output / "sft",
         }
     )
-    methods = {"airrep": {"labels": {"subsets": 12, "subset_size": 64, "queries": 60}}}
+    labels = {"labels": {"subsets": 12, "subset_size": 64, "queries": 60}}
+    methods = {
+        "airrep": labels,
+        "no-words": labels | {"fit": {"words": 0.0}},
+        "blend": labels | {"fit": {"blend": True}},
+    }
     methods |= {method: {"method": method} for method in ("logra", "tfidf", "untrained", "random")}
     wrong = None
     for name, settings in methods.items():

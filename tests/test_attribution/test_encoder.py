@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 
 from attribution import AirRep, encoder, pretrained
 from attribution.corpus import Words, words
-from attribution.encoder import Shape
+from attribution.head import Head
 from attribution.lds import pool
+from attribution.lexicon import Lexicon
 from attribution.ranking import backward_in_chunks, ranking_loss
-from attribution.tokens import tokenize
+from attribution.tokens import Passage, tokenize
 from lmbase.data.messages import Chat, Text, turn
 from lmbase.errors import InputError
 from lmbase.hub import locate_model
@@ -31,7 +32,11 @@ def plain_mean(base, row):
 @pytest.fixture
 def trained(encoder_folder):
     torch.manual_seed(0)
-    return AirRep.from_pretrained(encoder_folder).reshaped(torch.nn.Linear(32, 8), Shape(True, 0.5))
+    plain, lexicon = (
+        AirRep.from_pretrained(encoder_folder),
+        Lexicon(torch.rand(tiny.VOCABULARY), torch.tensor(2.0)),
+    )
+    return AirRep(plain.base, plain.tokenizer, Head(torch.nn.Linear(32, 8), lexicon, split=True, sharpness=0.5))
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "mpnet", "modernbert", "t5"])
@@ -77,8 +82,8 @@ def test_a_saved_encoder_is_the_same_and_its_base_loads_in_plain_transformers(tr
 
 def test_a_newer_or_broken_encoder_is_refused(trained, tmp_path, monkeypatch):
     trained.save_pretrained(tmp_path)
-    (tmp_path / pretrained.PROJECTOR).write_bytes(b"cut")
-    with pytest.raises(InputError, match="linear layer"):
+    (tmp_path / pretrained.HEAD).write_bytes(b"cut")
+    with pytest.raises(InputError, match="The head"):
         AirRep.from_pretrained(tmp_path)
     monkeypatch.setattr(pretrained, "FORMAT_VERSION", 0)
     with pytest.raises(InputError, match="newer Trimtab"):
@@ -95,7 +100,8 @@ def test_chunked_gradients_are_the_plain_ones(trained, monkeypatch):
     subsets, labels = torch.tensor([[3, 4, 5], [5, 6, 7], [8, 9, 3], [10, 11, 4]]), torch.randn(3, 4)
 
     def embed(places):
-        return trained.project(trained.features([passages[place] for place in places]))
+        chunk = [passages[place] for place in places]
+        return trained.head(trained.features(chunk, split=True), chunk)
 
     def loss_of(table):
         return ranking_loss(pool((table[:3] @ table.T)[:, subsets], 1.0), labels)
@@ -116,6 +122,17 @@ def test_a_long_row_keeps_the_end_of_its_prompt_and_the_start_of_its_answer(befo
     assert TOKENIZER.decode(passage.ids[: passage.answer]).endswith("why?\nAnswer:")
     assert TOKENIZER.decode(passage.ids[passage.answer :]).startswith(" because")
     assert passage.is_cut == (TOKENIZER.decode(passage.ids) != "<s>Question: {}\nAnswer: {}".format(*said))
+
+
+def test_the_lexicon_matches_the_rare_tokens_that_answers_add_to_their_prompts():
+    rows = [[1, 2, 0, 2, 7], [1, 2, 0, 2, 8], [3, 4, 0, 7, 7], [7, 4, 0, 7, 4]]  # two of prompt, three of answer
+    passages = [Passage(ids, 2, False) for ids in rows]
+    lexicon = Lexicon.fit(passages + [Passage([0], 0, False)] * 95, 9, 3.0)
+    vectors, weight = lexicon(passages), np.log(100 / 4) ** 2
+    same, twin, reworded, copied = (vectors @ vectors[0]).tolist()
+    assert same == reworded == pytest.approx(9 * weight**2 / (1 + weight**2))
+    assert (abs(twin) < 0.15 * same, copied) == (True, 0)
+    assert not lexicon([Passage([5, 5], 1, False)]).any()
 
 
 def test_a_special_token_in_a_row_stays_text():

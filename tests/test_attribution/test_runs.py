@@ -134,6 +134,7 @@ def test_the_papers_method_trains_the_whole_encoder_and_keeps_its_best_step(attr
         {"method": "logra", "encoder": None} | UNTRAINED,
         {"labels.subsets": 0, "fit": {"blend": True}},
         {"labels.subsets": 0, "fit": {"blend": True}, "lora": {"r": 4}, "quant": {"method": "nf4"}},
+        {"labels.subsets": 0, "fit": {"blend": True}, "lora": {"r": 4}, "quant": {"method": "halo"}},
     ],
 )
 def test_gradients_need_no_labels_and_a_reloaded_run_gives_the_indexed_vectors(settings, attribution, fine_tunes):

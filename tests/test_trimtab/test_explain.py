@@ -29,7 +29,7 @@ def test_a_run_shows_its_lds_beside_the_baselines_and_each_explanation_repeats_i
 
 
 def test_explain_says_what_a_score_means_and_shows_rows_as_text(command, indexed):
-    status, out, _ = command(*ASK, "--by", "kind")
+    status, out, _ = command(*ASK, "--by", "kind", "--top", "20")
     assert not status
     for words in ("more likely", "100.0", "corpus.jsonl", "[red]tea\\x1b[2J", "[b]odd"):
         assert words in " ".join(out.split())
