@@ -10,7 +10,11 @@ from lmbase.errors import InputError
 Role = Literal["train", "validation", "test"]
 # A subset's role depends on its number alone, so asking for more subsets changes none of the earlier ones.
 # The first few lean to testing: with so few labels, knowing how far to trust them is worth most.
-_FIRST: tuple[Role, ...] = ("test", "train", "validation") * 4 + ("test", "train") * 4
+_FIRST: tuple[Role, ...] = (
+    ("test", "train", "test", "validation") * 2
+    + ("test", "train") * 2
+    + ("test", "train", "validation", "train") * 2
+)
 _LATER: tuple[Role, ...] = ("train", "train", "validation", "train", "test")
 _QUERIES, _SUBSET_SIZE, _FEWEST_QUERIES = 240, 96, 3
 

@@ -194,4 +194,4 @@ def test_what_cannot_work_is_refused_early(settings, said, attribution, fine_tun
 def test_the_bundled_recipe_runs_when_made_tiny(attribution):
     small = {key: attribution[key] for key in ("model", "labels", "fit")} | {"data.limit": 30}
     run = trimtab.run("attribution", small)  # with the real encoder
-    assert (run.metrics["index"]["rows"], run.metrics["lds"]["subsets"]) == (30, 3)
+    assert (run.metrics["index"]["rows"], run.metrics["lds"]["subsets"]) == (30, 4)
