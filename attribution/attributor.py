@@ -13,14 +13,16 @@ from numpy.typing import NDArray
 from attribution import methods
 from attribution.config import AttributionRecipe
 from attribution.corpus import SIDES, Corpus, net, read_corpus, words
+from attribution.embedder import constant_scores
 from attribution.index import Index
-from attribution.lds import constant_scores, pool
-from attribution.queries import Asker, Queries, Query, renderer_for
+from attribution.lds import pool
+from attribution.queries import Asker, Queries, Query
 from attribution.subject import finished_run
 from lmbase.data.readers import name_of
 from lmbase.data.writers import copy_rows, suffix_of
 from lmbase.errors import InputError, suggest
 from lmbase.hub import locate_model
+from lmbase.models import load_renderer
 from lmbase.progress import Progress
 from lmbase.runs import ENCODER, INDEX, Run, writing
 
@@ -119,7 +121,7 @@ class Attributor:
         config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
         model = self._locate_model() if self._recipe.reads_gradients else None
         reading = read_corpus(config, pairs=self._index.sides == 2)
-        corpus, total = Corpus(reading, model and renderer_for(model, config)), len(reading.table.records)
+        corpus, total = Corpus(reading, model and load_renderer(model, config)), len(reading.table.records)
         corpus.ledger.show()
         with writing(self._run.path) as folder:
             self._index = Index(self._run.path / INDEX, self._embedder)  # Another process may have added to it.
@@ -156,8 +158,8 @@ class Attributor:
         numbers, rows = np.flatnonzero(self._index.counts)[places].tolist(), []
         for number, score, entry in zip(numbers, scores[places], self._index.entries(numbers), strict=True):
             side = int(np.abs(sides[number]).argmax())
-            row = {"row": number, "file": name_of(entry.source), "line": entry.line, "score": float(score)}
-            row |= {"percentile": 100 * np.count_nonzero(scores <= score) / len(scores)}
+            row = {"row": number, "file": name_of(entry.source), "line": entry.line, "item": entry.item}
+            row |= {"score": float(score), "percentile": 100 * np.count_nonzero(scores <= score) / len(scores)}
             row |= {"prompt": entry.words[side].prompt, "completion": entry.words[side].answer}
             rows.append(row | ({"side": SIDES[side]} if self._index.sides == 2 else {}))
         return rows

@@ -11,8 +11,7 @@ import xxhash
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from attribution.corpus import words
-from attribution.embedder import Counter, Embedder, Vectors, digest, uncounted
-from attribution.lds import constant_scores
+from attribution.embedder import Counter, Embedder, Vectors, constant_scores, digest, uncounted
 from lmbase.data.messages import Example
 
 _TFIDF, _RANDOM_WIDTH = "tfidf.json", 64

@@ -6,6 +6,7 @@ One backward pass a row gives a target for every pair of rows, where a fine-tune
 from typing import NamedTuple, Self
 
 import torch
+from sklearn.utils.extmath import randomized_svd
 from torch import Tensor, nn
 
 from attribution.head import linear
@@ -45,7 +46,7 @@ def distil(inputs: Tensor, teacher: Tensor, width: int) -> nn.Linear:
 
 def _leading(vectors: Tensor, width: int) -> Tensor:
     """[rows, width] with the nearest dot products that this width allows, scaled to a mean square length of 1."""
-    values, directions = torch.linalg.eigh((vectors @ vectors.T).double())
-    values = values.flip(0)[:width].clamp(min=0)
-    coordinates = directions.flip(1)[:, :width] * (values * len(vectors) / values.sum()).sqrt()
+    directions, values, _ = randomized_svd(vectors.numpy(), width, n_oversamples=64, n_iter=7, random_state=0)
+    coordinates = torch.tensor(directions * values).double()
+    coordinates /= coordinates.square().sum(1).mean().sqrt()
     return nn.functional.pad(coordinates.nan_to_num(), (0, width - len(values)))

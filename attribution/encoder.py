@@ -48,7 +48,7 @@ class AirRep(nn.Module, Embedder):
 
         Any other Hugging Face encoder loads untrained: its vectors are its mean states, at length 1.
         """
-        return cls.load(pretrained.locate(os.fspath(name), revision, trust_remote_code=trust_remote_code))
+        return cls.load(pretrained.locate(os.fspath(name), revision, trust_remote_code))
 
     @classmethod
     def load(cls, source: ModelSource, layers: int | None = None) -> Self:

@@ -76,13 +76,19 @@ class Sketcher:
 
 
 def linear_layers(model: Any, *, mlp_only: bool) -> dict[str, nn.Module]:
-    """All but the head, and all of them where there are no MLPs. A LoRA layer is one, with its adapter."""
+    """Those that text passes through, but the head. A LoRA layer is one. Without MLPs, `mlp_only` is moot."""
     linear: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
         is_linear = isinstance(module, Conv1D) or hasattr(module, "in_features")
         is_inner = linear and name.startswith(next(reversed(linear)) + ".")
         if is_linear and not is_inner and module is not model.get_output_embeddings() and ".experts." not in name:
             linear[name] = module
+    used: set[nn.Module] = set()  # An image encoder, say, is not.
+    with ExitStack() as hooks, torch.no_grad():
+        for module in linear.values():
+            hooks.enter_context(module.register_forward_hook(lambda layer, *_: used.add(layer)))
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=model.device), use_cache=False)
+    linear = {name: module for name, module in linear.items() if module in used}
     return {name: module for name, module in linear.items() if mlp_only and _MLP.search(name)} or linear
 
 

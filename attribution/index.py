@@ -10,9 +10,10 @@ file that has grown are the same step: embed the rows after the last one that is
 import json
 import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
@@ -25,13 +26,14 @@ from scipy import sparse
 from attribution.corpus import Corpus, Words, digest_of, stamp_of, words
 from attribution.embedder import Embedder, Vectors
 from lmbase.data.config import HubData
-from lmbase.data.readers import Record, name_of, read
+from lmbase.data.readers import Record, name_of, stream
 from lmbase.errors import InputError, TrainingError, first_line
 from lmbase.runs import replacing
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-SEGMENT_ROWS = 4096
+_LONGEST_VALUE = 200
+_WIDENED_ROWS = 1024
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE about (embedder TEXT, sides INTEGER);
@@ -47,6 +49,7 @@ Source = str | HubData
 class Entry(NamedTuple):
     source: Source
     line: int
+    item: int  # its place among its source's rows, from 1
     words: list[Words]  # one for each side
 
 
@@ -55,6 +58,17 @@ class _Segment(NamedTuple):
     rows: int
     file: str | None  # None where no row counts
     source: int
+
+
+class _Known(NamedTuple):
+    id: int
+    source: Source
+    rows: int  # that are indexed
+    digest: str  # of those
+    stamp: str | None
+
+    def begins(self, records: Iterable[Record]) -> bool:
+        return digest_of(islice(records, self.rows)).hexdigest() == self.digest
 
 
 class Index:
@@ -84,7 +98,9 @@ class Index:
     def _read_contents(self) -> None:
         with self._database() as database:
             self._segments = [_Segment(*row) for row in database.execute("SELECT * FROM segments ORDER BY first")]
-            self._sources = {id: _source(text) for id, text in database.execute("SELECT id, source FROM sources")}
+            self._sources = {
+                id: _source(text) for id, text in database.execute("SELECT id, source FROM sources ORDER BY id")
+            }
             left_out = [number for (number,) in database.execute("SELECT number FROM rows WHERE words IS NULL")]
         self.counts = np.ones(sum(segment.rows for segment in self._segments), np.bool_)
         self.counts[left_out] = False
@@ -102,26 +118,43 @@ class Index:
             for id, source in self._sources.items()
         ]
 
+    def _known(self) -> list[_Known]:
+        with self._database() as database:
+            return [
+                _Known(id, _source(text), *rest) for id, text, *rest in database.execute("SELECT * FROM sources")
+            ]
+
+    def _remember(self, known: _Known, database: sqlite3.Connection) -> None:
+        source = json.dumps(known.source if isinstance(known.source, str) else known.source.model_dump())
+        database.execute("REPLACE INTO sources VALUES (?, ?, ?, ?, ?)", (known.id, source, *known[2:]))
+
     def check_sources(self) -> None:
         """Refuses a file whose rows have changed. One that is gone contradicts nothing: its words are kept."""
-        with self._database() as database:
-            known = database.execute("SELECT source, rows, digest, stamp FROM sources").fetchall()
-        for text, rows, digest, stamp in known:
-            if (now := stamp_of(source := _source(text))) and now != stamp:
-                _check_rows(source, read(source, rows), digest)
+        for known in self._known():
+            if (stamp := stamp_of(known.source)) and stamp != known.stamp:
+                if not known.begins(stream(known.source)):
+                    raise _changed(known.source)
+                with suppress(OSError), self._database() as database:  # The run may be another user's.
+                    self._remember(known._replace(stamp=stamp), database)
 
     def add(self, corpus: Corpus, progress: Callable[[int], None] = lambda done: None) -> int:
-        """Embeds the rows that it does not hold yet, and returns how many those were."""
-        source, records = corpus.config.train, corpus.table.records
-        key = json.dumps(source if isinstance(source, str) else source.model_dump())
-        with self._database() as database:
-            known = database.execute("SELECT id, rows, digest FROM sources WHERE source = ?", (key,)).fetchone()
-        id, start = known[:2] if known else (len(self._sources), 0)
-        if known:
-            _check_rows(source, records[:start], known[2])
+        """Embeds the rows that it does not hold yet, and returns how many those were.
+
+        A file that begins with a known one's rows is that one, wherever it is now.
+        """
+        source, records, sources = corpus.config.train, corpus.table.records, self._known()
+        candidates = [known for known in sources if known.source == source]
+        known = next((known for known in candidates or sources if known.begins(records)), None)
+        if candidates and not known:
+            raise _changed(source)
+        known = (known or _Known(len(sources), source, 0, "", None))._replace(source=source, stamp=corpus.stamp)
+        id, start, step = known.id, known.rows, self._embedder.segment_rows
+        if start:
+            with self._database() as database:
+                self._remember(known, database)
         digest, first, cut = digest_of(records[:start]), len(self), self._embedder.cut
-        for offset in range(start, len(records), SEGMENT_ROWS):
-            numbers = range(offset, min(offset + SEGMENT_ROWS, len(records)))
+        for offset in range(start, len(records), step):
+            numbers = range(offset, min(offset + step, len(records)))
             file, said = self._write_segment(first, corpus, numbers, progress)
             digest_of(records[offset : numbers.stop], digest)
             entries = [
@@ -131,8 +164,7 @@ class Index:
             with self._database() as database:
                 database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
                 database.execute("INSERT INTO segments VALUES (?, ?, ?, ?)", (first, len(numbers), file, id))
-                entry = (id, key, numbers.stop, digest.hexdigest(), corpus.stamp)
-                database.execute("REPLACE INTO sources VALUES (?, ?, ?, ?, ?)", entry)
+                self._remember(known._replace(rows=numbers.stop, digest=digest.hexdigest()), database)
             first += len(numbers)
         self._read_contents()
         if cut := self._embedder.cut - cut:
@@ -179,16 +211,19 @@ class Index:
             raise self._damaged(error) from error
         if sparse.issparse(stored):
             return (stored @ queries.T).toarray().T
-        # numpy widens fp16 several times more slowly.
-        return (torch.from_numpy(stored).float() @ torch.from_numpy(queries).T).numpy().T
+        # In parts that stay in the processor's cache, and by torch, which widens fp16 several times faster.
+        parts, asked = torch.from_numpy(stored).split(_WIDENED_ROWS), torch.from_numpy(queries)
+        return torch.cat([part.float() @ asked.T for part in parts]).numpy().T
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        query = "SELECT source, line, words FROM rows WHERE number = ?"
+        query, entries = "SELECT source, line, words FROM rows WHERE number = ?", []
         with self._database() as database:
-            found = [database.execute(query, (int(number),)).fetchone() for number in numbers]
-        return [
-            Entry(self._sources[id], line, [Words(*side) for side in json.loads(said)]) for id, line, said in found
-        ]
+            for number in numbers:
+                id, line, said = database.execute(query, (number,)).fetchone()
+                source, numbered = self.origins[id]
+                item = int(numbered.searchsorted(number)) + 1
+                entries.append(Entry(source, line, item, [Words(*side) for side in json.loads(said)]))
+        return entries
 
     def fields(self) -> Iterator[dict[str, str]]:
         """Each row's plain fields as text, by their names in lower case. `file` is there unless it has its own."""
@@ -219,15 +254,14 @@ def _source(text: str) -> Source:
     return source if isinstance(source, str) else HubData(**source)
 
 
-def _check_rows(source: Source, records: Sequence[Record], digest: str) -> None:
-    if digest_of(records).hexdigest() != digest:
-        raise InputError(
-            f"The rows of {name_of(source)} have changed since they were indexed, so the index would name wrong "
-            "lines. Put the file back as it was, or run the recipe with a new `output`."
-        )
+def _changed(source: Source) -> InputError:
+    return InputError(
+        f"The rows of {name_of(source)} have changed since they were indexed, so the index would name wrong "
+        "lines. Put the file back as it was, or run the recipe with a new `output`."
+    )
 
 
 def _plain(record: Record) -> str:
     fields = record.fields if isinstance(record.fields, dict) else {}
     plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
-    return json.dumps({name.strip().lower(): str(value) for name, value in plain.items()})
+    return json.dumps({name.strip().lower(): str(value)[:_LONGEST_VALUE] for name, value in plain.items()})

@@ -14,10 +14,11 @@ from attribution.plan import Plan, role_of
 from attribution.target import Target
 from lmbase.data.rows import Row, fingerprint
 from lmbase.progress import Progress
-from lmbase.runs import FORMAT_VERSION, LABELS, RunWriter, replacing
-from lmbase.scoring.cache import cache_folder
+from lmbase.runs import FORMAT_VERSION, LABELS, RunWriter
+from lmbase.scoring.cache import cache_folder, caching
 
 log = logging.getLogger(__name__)
+QUERIES = "queries.json"
 _CACHE = "labels-v1"
 _ENOUGH_TO_JUDGE = 4
 
@@ -50,21 +51,21 @@ class Labels:
         """[queries, subsets] losses. A pair is two queries: its chosen answer, then its rejected one."""
         plan, keys = self._plan, self._keys
         queries = {"format_version": FORMAT_VERSION, "rows": plan.queries, "tested": plan.tested}
-        folder.write_json("queries.json", queries)
+        folder.write_json(QUERIES, queries)
         folder.write(LABELS, "".join(self._line(index) for index, key in enumerate(keys) if key in self._known))
         if done := len(keys) - len(self.missing):
             log.info(f"{done} of the {len(keys)} fine-tunes were made earlier")
         for index, key in enumerate(keys):
-            if key not in self._known:
+            if is_new := key not in self._known:
                 progress("Fine-tunes", done, len(keys))
                 self._known[key] = self._target.losses(self._subset(plan.subsets[index]), self.queries)
                 with (folder.path / LABELS).open("a", encoding="utf-8") as file:
                     file.write(self._line(index))
                 folder.log("labelled", subset=index, loss=float(np.mean(self._known[key])))
                 progress("Fine-tunes", done := done + 1, len(keys))
-            _cached(key).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(_cached(key)) as partial:
-                partial.write_text(self._line(index), encoding="utf-8")
+            if is_new or not _cached(key).exists():
+                with caching(_cached(key)) as partial:
+                    partial.write_text(self._line(index), encoding="utf-8")
             if index + 1 in (_ENOUGH_TO_JUDGE, len(keys)):
                 check_losses(losses := np.array([self._known[key] for key in keys[: index + 1]]).T)
         folder.write(LABELS, "".join(map(self._line, range(len(keys)))))  # in order

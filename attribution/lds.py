@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata, t
 from torch import Tensor
 
+from attribution.embedder import constant_scores
 from lmbase.errors import InputError
 
 Matrix = NDArray[Any]  # [queries, subsets]
@@ -82,10 +83,3 @@ def compare(predictions: Mapping[str, Matrix], losses: Matrix) -> dict[str, dict
         lead = figures[first] - figures[name]
         result[name] |= {"lead": float(lead[0]), "lead_interval": interval(lead, 200)}
     return result
-
-
-def constant_scores(method: str, where: str = "") -> InputError:
-    return InputError(
-        f"The scores{where} are constant: `{method}` gives every row the same one, so it cannot rank them. "
-        "The rows may all be alike, or share no word with the query. Try another `method`."
-    )

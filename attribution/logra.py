@@ -16,8 +16,7 @@ from attribution.gradients import Sketcher, linear_layers
 from lmbase.data.messages import Example
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Row, fingerprint
-from lmbase.runs import replacing
-from lmbase.scoring.cache import cache_folder, weights_digest
+from lmbase.scoring.cache import cache_folder, caching, weights_digest
 
 WHITENING = "whitening.safetensors"
 _CACHE, _CACHED_ROWS = "gradients-v1", 256
@@ -38,6 +37,8 @@ TEACHER = Variant(mlp_only=False, rank=None, damping=3.0, shrinking=0.5)
 
 class Logra(Embedder):
     """Call `fit` or `restore` first. The model's weights must not move afterwards."""
+
+    segment_rows = _CACHED_ROWS
 
     def __init__(self, model: Any, renderer: Renderer, variant: Variant, seed: int) -> None:
         self.model, self._renderer, self._variant = model, renderer, variant
@@ -65,8 +66,7 @@ class Logra(Embedder):
             progress(len(rows))
             return sketches
         sketches = self._sketch(rows, progress)
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(file) as partial:
+        with caching(file) as partial:
             save_file({"sketches": sketches}, partial)
         return sketches
 

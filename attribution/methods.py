@@ -15,11 +15,10 @@ from attribution.config import AttributionRecipe
 from attribution.embedder import Counter, Embedder, Vectors, digest, uncounted
 from attribution.encoder import AirRep
 from attribution.logra import LOGRA, TEACHER, Logra
-from attribution.queries import renderer_for
 from lmbase.data.messages import Example
 from lmbase.errors import InputError, first_line
 from lmbase.hub import ModelSource, locate_model
-from lmbase.models import inference_place, load_model
+from lmbase.models import inference_place, load_model, load_renderer
 
 TEACHER_MODEL, _BLEND = "teacher", "blend.json"
 _TEACHERS_SAY, _BALANCED = 3.0, 400
@@ -27,6 +26,8 @@ _TEACHERS_SAY, _BALANCED = 3.0, 400
 
 class Blend(Embedder):
     """The encoder's score plus `weight` times the teacher's."""
+
+    segment_rows = Logra.segment_rows
 
     def __init__(self, encoder: AirRep, teacher: Logra, weight: float) -> None:
         self.encoder, self._teacher, self._weight = encoder, teacher, weight
@@ -59,7 +60,7 @@ class Blend(Embedder):
 def load_logra(model: ModelSource, recipe: AttributionRecipe) -> Logra:
     assert recipe.data
     weights = load_model(model, inference_place()[0], torch.float32, model.quant)
-    return Logra(weights, renderer_for(model, recipe.data), LOGRA, recipe.seed)
+    return Logra(weights, load_renderer(model, recipe.data), LOGRA, recipe.seed)
 
 
 def stored_teacher(folder: Path, recipe: AttributionRecipe, trusts: bool) -> Any:
@@ -94,7 +95,7 @@ def _load(recipe: AttributionRecipe, folder: Path, trusts: bool) -> Embedder:
         logra.restore(folder)
         return logra
     weights = stored_teacher(folder, recipe, trusts)
-    teacher = Logra(weights, renderer_for(model, recipe.data), TEACHER, recipe.seed)
+    teacher = Logra(weights, load_renderer(model, recipe.data), TEACHER, recipe.seed)
     teacher.restore(folder)
     weight = json.loads((folder / _BLEND).read_text(encoding="utf-8"))["weight"]
     return Blend(AirRep.from_pretrained(folder.resolve(), trust_remote_code=trusts), teacher, weight)

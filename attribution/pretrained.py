@@ -33,7 +33,7 @@ HEAD = "head.safetensors"
 PROBE = Words("Which Tokenizer splits naïve café text, 1234?", "This one.")
 
 
-def locate(name: str, revision: str | None, *, trust_remote_code: bool) -> ModelSource:
+def locate(name: str, revision: str | None, trust_remote_code: bool) -> ModelSource:
     if is_run(Path(name)):
         folder = Run(name).path.resolve() / ENCODER
         if not (folder / "config.json").is_file():

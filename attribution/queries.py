@@ -1,5 +1,6 @@
 """Queries, read like the corpus's rows, and answered by the model where they have only a prompt."""
 
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,11 +14,11 @@ from lmbase.data.layouts import Table
 from lmbase.data.messages import Chat, Example, Text, to_turns, turn
 from lmbase.data.readers import Record, read
 from lmbase.data.rendering import Renderer
-from lmbase.data.templates import Template
 from lmbase.errors import InputError, RowError
 from lmbase.hub import ModelSource
-from lmbase.models import inference_place, load_config, load_model, load_tokenizer
+from lmbase.models import inference_place, load_model, load_renderer
 
+log = logging.getLogger(__name__)
 Queries = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 _UNANSWERED = "?"
 _LONGEST_ANSWER = 128
@@ -26,11 +27,6 @@ _LONGEST_ANSWER = 128
 class Query(NamedTuple):
     example: Example
     is_generated: bool
-
-
-def renderer_for(source: ModelSource, data: CorpusConfig) -> Renderer:
-    limit = min(data.max_length, generation.context_length(load_config(source)) or data.max_length)
-    return Renderer(Template(load_tokenizer(source, data.chat_template)), limit, verbatim=data.verbatim)
 
 
 def style_of(answers: Sequence[Example], *, is_chat: bool) -> str:
@@ -59,6 +55,11 @@ class Asker:
                 found.append(self._query(record))
             except RowError as error:
                 raise InputError(f"{place} {record.line}: {error}.") from error
+        if unanswered := [record for record, query in zip(records, found, strict=True) if query.is_generated]:
+            names = [repr(name) for name, value in unanswered[0].fields.items() if value is not None]
+            if len(names) > 1:  # One of them may be meant as the answer.
+                only = ", ".join(names)
+                log.warning(f"The model answers {len(unanswered)} queries that have no `completion`, only {only}")
         return [Query(self._answered(query.example), True) if query.is_generated else query for query in found]
 
     def _query(self, record: Record) -> Query:
@@ -97,11 +98,14 @@ class Asker:
     def _model(self) -> tuple[Any, Renderer]:
         if not (source := self._locate()):
             raise InputError("A query has no answer, and this run has no `model` to write one. Give the answer.")
-        return load_model(source, *inference_place(), source.quant), renderer_for(source, self._data)
+        return load_model(source, *inference_place(), source.quant), load_renderer(source, self._data)
 
     def _answered(self, example: Example) -> Example:
         model, renderer = self._model
-        prompt = renderer.render(0, example)[0].prompt
+        if isinstance(asked := renderer.as_rendered(example), Text):  # An answer could merge with its last token.
+            prompt = renderer.template.encode(renderer.template.opening(asked.prompt))
+        else:
+            prompt = renderer.render(0, asked)[0].prompt
         if (key := prompt.tobytes()) not in self._answers:
             [self._answers[key]] = generation.answer(model, renderer.template, [prompt], _LONGEST_ANSWER)
         written = self._answers[key]

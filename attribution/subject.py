@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
 from attribution.config import FINE_TUNING, UNUSED_IN_TRAIN, AttributionRecipe
 from attribution.corpus import Corpus
@@ -14,10 +16,11 @@ from lmbase.data.splits import hold_out
 from lmbase.errors import InputError
 from lmbase.hub import ModelSource, locate_model
 from lmbase.runs import Run, is_run
-from lmbase.section import Section
+from lmbase.section import Section, complaint
 
 log = logging.getLogger(__name__)
 _RENDERING = {"max_length", "verbatim", "chat_template"}
+_KINDS = {"method", "divergence", "ratio"}  # With another of these, the rest of the section does not carry over.
 
 
 def finished_run(folder: str | os.PathLike[str]) -> Run:
@@ -85,20 +88,31 @@ class Subject:
         sections["train"] = sections.get("train", {}) | {"save_strategy": "no"}
         shared = recipe.model_dump(include={"output", "seed", "trust_remote_code"})
         own = {"task": "bpo" if pairs else "sft", "model": start.name, "data": data.model_dump()}
-        return (BPORecipe if pairs else SFTRecipe).model_validate(shared | own | sections)
+        try:
+            return (BPORecipe if pairs else SFTRecipe).model_validate(shared | own | sections)
+        except ValidationError as error:
+            raise InputError(complaint(error)) from None
 
     def _inherited(self, name: str) -> dict[str, Any]:
         section = getattr(self.trained, name, None)
-        if not (self.run and section):
+        given = _given(getattr(self.recipe, name))
+        is_replaced = any(given[key] != getattr(section, key, None) for key in _KINDS & given.keys())
+        if not (self.run and section) or is_replaced:
             return {}
         settings: dict[str, Any] = section.model_dump(exclude=set(UNUSED_IN_TRAIN), exclude_none=True)
         if name == "train":
             # A subset is a few steps long. A row in a step of warm-up, or in no step, would teach it nothing.
-            done = self.run.metrics["train"]
-            batch = section.per_device_train_batch_size * section.gradient_accumulation_steps
-            passes = done["steps"] / -(-done["rows"] // batch) if section.max_steps else section.num_train_epochs
-            settings |= {"num_train_epochs": max(passes, 1.0), "max_steps": None, "warmup_steps": 0}
+            settings |= {"num_train_epochs": max(self._passes, 1.0), "max_steps": None, "warmup_steps": 0}
         return settings
+
+    @property
+    def _passes(self) -> float:
+        """That the run made over its rows."""
+        assert self.run
+        assert self.trained
+        train, done = self.trained.train, self.run.metrics["train"]
+        batch = train.per_device_train_batch_size * train.gradient_accumulation_steps
+        return float(done["steps"] / -(-done["rows"] // batch) if train.max_steps else train.num_train_epochs)
 
     def leave_out_held(self, corpus: Corpus) -> None:
         """Rows that the run held out taught it nothing."""
@@ -106,16 +120,20 @@ class Subject:
             return
         data, rows = self.trained.data, corpus.ledger.rows
         if fingerprint(rows) == self.run.record["data"]["train"]["fingerprint"]:
+            if self._passes < 1:
+                log.warning(f"The run stopped after {self._passes:.0%} of its rows, but all of them are ranked")
             if data.eval is None:
                 corpus.leave_out(hold_out(rows, data.eval_fraction, data.eval_limit, self.trained.seed)[1])
         elif corpus.config.train == data.train:
             raise InputError(
                 f"The rows of {corpus.table.source} are not those that {self.run.path} trained on: the file or a "
-                "key of `data` has changed. Undo that, or point `data.train` at a copy of the file as it was."
+                "key of `data` has changed. Undo that, or point `data.train` at a copy of the file as it was, "
+                "with the run's `limit` and `columns`."
             )
         else:
             log.warning(
                 f"{self.run.path} did not train on these rows as they are, so a score says what a row would teach"
+                + (f". If they are a copy of its file, set `data.limit: {data.limit}`" if data.limit else "")
             )
 
 

@@ -28,8 +28,15 @@ class Target:
         self._is_proven = False
         source = tuner.source
         settings = tuner.recipe.model_dump(include=_DECIDING, exclude={"train": _FREE}, exclude_defaults=True)
+        settings |= {"bf16": True} if tuner.arguments.bf16 else {}
         # All that decides what a fine-tune on given tokens comes to.
-        self.identity = (source.name, source.revision, source.fingerprint(), tuner.recipe.learning_rate, settings)
+        self.identity = (
+            source.revision and source.name,
+            source.revision,
+            source.fingerprint(),
+            tuner.recipe.learning_rate,
+            settings,
+        )
 
     @cached_property
     def model(self) -> Any:
@@ -55,7 +62,10 @@ class Target:
 
     def losses(self, rows: list[Row], queries: Sequence[Row]) -> list[float]:
         """Each query's mean loss a scored token, after a fine-tune on `rows`."""
-        logps = iter(self.fine_tune(rows).logps(queries))
+        scorer = self.fine_tune(rows)
+        if scorer.autocast:  # Its rounding would be a good part of what tells two subsets apart.
+            scorer = Scorer(self.model, scorer.token_budget, self._tuner.recipe.train.packing)
+        logps = iter(scorer.logps(queries))
         means = torch.stack([-torch.cat([next(logps) for _ in row.sequences]).mean() for row in queries])
         if not means.isfinite().all():
             raise TrainingError("A fine-tune on a subset left a loss that is not finite. Lower the learning rate.")

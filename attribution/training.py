@@ -17,25 +17,30 @@ from attribution.lds import labels_of, lds
 from attribution.lessons import Lesson, Material
 from attribution.lexicon import Lexicon
 from attribution.ranking import backward_in_chunks, ranking_loss
+from attribution.stopping import Stopping
 from attribution.tokens import Passage
 from lmbase.data.messages import Example
 from lmbase.errors import TrainingError
 from lmbase.hub import ModelSource
 from lmbase.progress import Progress
+from lmbase.runs import RunWriter
 
 _WIDTH = 128
-_STEP_QUERIES, _STEP_SUBSETS = 1000, 32
-_CHECK_EVERY, _PATIENCE = 5, 50
+STEP_QUERIES, STEP_SUBSETS = 1000, 32
+_CHECK_EVERY = 5
 _SCALARS_RATE = 0.02
+
+
+def layers_used(fit: FitConfig, depth: int) -> int:
+    """A sentence encoder's upper layers keep a text's meaning and lose its wording, which a model learns too."""
+    return fit.layers or (depth if fit.style == "paper" else -(-depth // 2))
 
 
 class Training:
     def __init__(self, source: ModelSource, fit: FitConfig, seed: int, progress: Progress) -> None:
         self._fit, self._progress, self._is_paper = fit, progress, fit.style == "paper"
         self._generator = torch.Generator().manual_seed(seed)
-        depth = pretrained.load_config(source).num_hidden_layers
-        # A sentence encoder's upper layers keep a text's meaning and lose its wording, which a model learns too.
-        layers = fit.layers or (depth if self._is_paper else -(-depth // 2))
+        layers = layers_used(fit, pretrained.load_config(source).num_hidden_layers)
         self._body = AirRep.load(source, layers)
         device, hidden = self._body.base.device, self._body.base.config.hidden_size
         self._standard = Standard(torch.zeros(hidden, device=device), torch.ones(hidden, device=device))
@@ -72,18 +77,16 @@ class Training:
             length = (self._fit.words * self._projector(inputs).square().sum(1).mean().item()) ** 0.5
             self._lexicon = Lexicon.fit(passages, len(self._body.tokenizer), length)
 
-    def rank(self, material: Material, log: Callable[..., None]) -> dict[str, Any]:
+    def rank(self, material: Material, folder: RunWriter) -> dict[str, Any]:
         """Keeps the step that did best on the validation subsets, which may be the start."""
         fit, (answers, (lesson, validation)) = self._fit, material.lessons("train", "validation")
         passages, labels = self._body.passages(answers), labels_of(lesson.losses)
-        features = self._features(passages)
-
+        features = None if fit.trains_base else self._features(passages)
         words = self._lexicon(passages) if self._lexicon else torch.empty(len(passages), 0)
 
         def embed(places: list[int]) -> Tensor:
-            states = features[places]
-            if fit.trains_base:
-                states = self._body.features([passages[place] for place in places], split=not self._is_paper)
+            chunk, split = [passages[place] for place in places], not self._is_paper
+            states = self._body.features(chunk, split=split) if features is None else features[places]
             return torch.cat([self._projector(self._standard(states)).cpu(), words[places]], dim=1)
 
         def chunked(places: list[int]) -> list[list[int]]:
@@ -102,26 +105,28 @@ class Training:
         ]
         optimizer = torch.optim.AdamW(groups, fit.learning_rate)
         trained.append(pooling)
-        history: dict[int, float] = {}
-        for step in count():
-            if step % _CHECK_EVERY == 0 or step == fit.max_steps:
+        # Steps of the linear layer alone are too quick to be worth saving.
+        file = folder.checkpoints / "checkpoint-encoder.pt" if fit.trains_base else None
+        stopping, loss = Stopping(trained, optimizer, self._generator, file), None
+        for step, figure in stopping.history.items():
+            folder.log("step", step=step, validation_lds=figure)
+        for step in count(stopping.last):
+            if step not in stopping.history and (step % _CHECK_EVERY == 0 or step == fit.max_steps):
                 with torch.no_grad():
                     scores = pooling(validation, embed(everything))
                 if not scores.isfinite().all():
                     raise TrainingError("The encoder's scores are no longer finite. Lower `fit.learning_rate`.")
-                history[step] = lds(scores.numpy(), validation.losses)
-                log(step=step, validation_lds=history[step])
-                self._progress("Learning from labels", step, fit.max_steps, f"validation LDS {history[step]:.1f}")
-                if (best := max(history, key=history.__getitem__)) == step:
-                    kept = {name: value.to("cpu", copy=True) for name, value in trained.state_dict().items()}
-                if step == fit.max_steps or step - best >= max(_PATIENCE, best):
-                    break
-            self._step(lesson, labels, embed, chunked, pooling)
+                stopping.note(step, figure := lds(scores.numpy(), validation.losses))
+                folder.log("step", step=step, loss=loss, validation_lds=figure)
+                self._progress("Learning from labels", step, fit.max_steps, f"validation LDS {figure:.1f}")
+            if step == fit.max_steps or stopping.is_due:
+                break
+            loss = self._step(lesson, labels, embed, chunked, pooling)
             optimizer.step()
             optimizer.zero_grad()
-        trained.load_state_dict(kept)
+        stopping.restore_best()
         self._sharpness = pooling.sharpness.item()
-        return {"steps": step, "kept_step": best, "sharpness": self._sharpness}
+        return {"steps": step, "kept_step": stopping.best, "sharpness": self._sharpness}
 
     def _step(
         self,
@@ -130,14 +135,14 @@ class Training:
         embed: Callable[[list[int]], Tensor],
         chunked: Callable[[list[int]], list[list[int]]],
         pooling: nn.Module,
-    ) -> None:
+    ) -> float:
         """Leaves the gradient of a sample of queries and subsets. Each answer in them is embedded once."""
-        queries = torch.randperm(labels.shape[0], generator=self._generator)[:_STEP_QUERIES]
-        subsets = torch.randperm(labels.shape[1], generator=self._generator)[:_STEP_SUBSETS]
+        queries = torch.randperm(labels.shape[0], generator=self._generator)[:STEP_QUERIES]
+        subsets = torch.randperm(labels.shape[1], generator=self._generator)[:STEP_SUBSETS]
         asked, members = lesson.queries[queries], lesson.subsets[subsets]
         used, places = torch.cat([asked, members.flatten()]).unique(return_inverse=True)
         part = Lesson(places[: len(asked)], places[len(asked) :].view_as(members), lesson.losses)
-        backward_in_chunks(
+        return backward_in_chunks(
             lambda chunk: embed(used[chunk].tolist()),
             chunked(used.tolist()),
             lambda table: ranking_loss(pooling(part, table), labels[queries][:, subsets]),
@@ -157,7 +162,7 @@ class _Pooling(nn.Module):
         self._pair_spread = self._group_spread = 1.0
         if start:
             lesson, table = start
-            self._pair_spread = (table[lesson.queries[:_STEP_QUERIES]] @ table.T).std().item() or 1.0
+            self._pair_spread = (table[lesson.queries[:STEP_QUERIES]] @ table.T).std().item() or 1.0
             self._group_spread = lesson.group_scores(table, 0.0).std(1).mean().item() or 1.0
 
     @property

@@ -12,6 +12,7 @@ from attribution.lessons import Material
 from lmbase.progress import Progress
 
 UNMEASURED = "How far to trust these scores was not measured, because the run made no labels."
+REUSED = " The encoder came trained: if that was on these rows, the figure flatters it."
 
 
 def measure(embedders: Mapping[str, Embedder], material: Material, progress: Progress) -> dict[str, Any]:

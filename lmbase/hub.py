@@ -16,6 +16,7 @@ from lmbase.runs import Run, is_run
 
 log = logging.getLogger(__name__)
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_MODEL_FILES = ("*.safetensors", "*model*.bin", _CONFIG, _ADAPTER_CONFIG)
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
@@ -34,7 +35,8 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Tells when the weights in a folder are replaced. It reads a spread of samples from each file."""
         digest = xxhash.xxh3_128((self.base.fingerprint() if self.base else "").encode())
-        for path in sorted(Path(self.name).glob("*.safetensors")) if self.revision is None else ():
+        files = (path for pattern in _MODEL_FILES for path in sorted(Path(self.name).glob(pattern)))
+        for path in files if self.revision is None else ():
             with path.open("rb") as file:
                 size = path.stat().st_size
                 for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):

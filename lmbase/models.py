@@ -18,7 +18,11 @@ from transformers import (
 from transformers.utils import has_file
 
 from lmbase import fourbit
+from lmbase.data.config import CorpusConfig
+from lmbase.data.rendering import Renderer
+from lmbase.data.templates import Template
 from lmbase.errors import InputError, first_line
+from lmbase.generation import context_length
 from lmbase.hub import ModelSource, locate_model
 
 
@@ -61,6 +65,12 @@ def load_tokenizer(source: ModelSource, chat_template: str | None = None) -> Any
     else:
         raise InputError(f"`data.chat_template` names {chat_template}, which has no chat template.")
     return tokenizer
+
+
+def load_renderer(source: ModelSource, data: CorpusConfig) -> Renderer:
+    """It also cuts what would not fit the model's context."""
+    limit = min(data.max_length, context_length(load_config(source)) or data.max_length)
+    return Renderer(Template(load_tokenizer(source, data.chat_template)), limit, verbatim=data.verbatim)
 
 
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | None, quant: str | None) -> Any:

@@ -101,9 +101,9 @@ def earlier_run(path: Path) -> Run | None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, mark: str = "") -> Iterator[Path]:
     """A place to write a file, which becomes `path` only once it is whole and on the disk."""
-    partial = path.with_name(path.name + _PARTIAL)
+    partial = path.with_name(path.name + mark + _PARTIAL)
     partial.unlink(missing_ok=True)
     yield partial
     with partial.open("r+b") as file:

@@ -16,7 +16,13 @@ MEANING = (
     "A higher score says that training on the row makes this answer more likely. Only the order of scores has "
     "meaning; the percentile is the share of rows that score no higher."
 )
-_SIDES = {"chosen": "Chosen, so taught: ", "rejected": "Rejected, so discouraged: ", None: ""}
+# By side, and by whether the pair supports the answer.
+_SIDES = {
+    ("chosen", True): "Chosen, which taught it: ",
+    ("chosen", False): "Chosen, in its place: ",
+    ("rejected", True): "Rejected, in its favour: ",
+    ("rejected", False): "Rejected, which discouraged it: ",
+}
 _SHOWN_GROUPS = 10
 
 
@@ -53,9 +59,9 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
         table = Table("Line", "Score", "Percentile", "Text", title=f"Rows that support it {name}", show_lines=True)
         table.columns[0].overflow = table.columns[3].overflow = "fold"
         for row in explanation[name]:
-            # In a JSON array written on one line, the line tells nothing.
-            place = f"{row['line']}" if row["line"] > row["row"] or len(files) > 1 else f"row {row['row'] + 1}"
-            answer = _SIDES[row.get("side")] + _start(row["completion"])
+            # A JSON array is often written on one line.
+            place = f"{row['line']}" + (f" (item {row['item']})" if row["file"].lower().endswith(".json") else "")
+            answer = _SIDES.get((row.get("side"), row["score"] > 0), "") + _start(row["completion"])
             table.add_row(
                 Text(inert(f"{row['file'].removeprefix(shared)}:{place}" if len(files) > 1 else place)),
                 f"{row['score']:+.3g}",

@@ -47,18 +47,18 @@ def explain(run: Path, question: Question, copy: Copy, *, as_json: bool, trusts:
         attributor = _load(run, trusts)
         explanations = attributor.explain(asked, top=question.top, by=question.by)
         result: dict[str, Any] = {"meaning": MEANING, "trust": attributor.trust, "queries": explanations}
+        if not as_json:
+            for explanation in explanations:
+                show_explanation(explanation, question.by)
+            console().print(MEANING)
+            console().print(attributor.trust, style="bold")
         if copy.to:
             rows = attributor.select(asked, copy.keep or copy.drop or 0)
             written, total = attributor.write(rows, copy.to, drop=copy.drop is not None)
             result["written"] = {"to": str(copy.to), "rows": written, "of": total, "selected": rows}
     if as_json:
         print(json.dumps(result, indent=2))
-        return
-    for explanation in explanations:
-        show_explanation(explanation, question.by)
-    console().print(MEANING)
-    console().print(attributor.trust, style="bold")
-    if copy.to:
+    elif copy.to:
         console().print(inert(f"Wrote {written:,} of {total:,} rows to {copy.to}"), soft_wrap=True)
 
 

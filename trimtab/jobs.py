@@ -1,6 +1,7 @@
 """A recipe as a job that is ready to run: all that can be checked without weights or calls has been."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,11 +66,13 @@ def _attribution(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
     subject = Subject(recipe)
     reading = read_corpus(_pinned_data(subject.data(), earlier), pairs=subject.has_pairs)
 
-    from attribution.job import AttributionJob
+    from attribution import cost, job
+    from attribution.setup import Setup
 
-    job = AttributionJob(recipe, subject, reading)
-    resolved, data = job.recipe.model_dump(exclude_none=True), {"train": job.corpus.as_json()}
-    return Job(resolved, data, job.weights, job.announce, _minding_memory(job.run))
+    setup = Setup(subject, reading)
+    resolved, data = setup.recipe.model_dump(exclude_none=True), {"train": setup.corpus.as_json()}
+    run = _minding_memory(partial(job.run, setup))
+    return Job(resolved, data, setup.weights, partial(cost.announce, setup), run)
 
 
 def _minding_memory(run: Runner) -> Runner:

@@ -27,10 +27,13 @@ class Record(NamedTuple):
 
 def read(source: str | HubData, limit: int | None = None) -> list[Record]:
     """The first `limit` rows of a source. Blank rows are not rows."""
-    records = _hub(source) if isinstance(source, HubData) else _file(Path(source))
-    if rows := list(islice(records, limit)):
+    if rows := list(islice(stream(source), limit)):
         return rows
     raise InputError(f"{name_of(source)} has no rows. Add some, or point the recipe at another file.")
+
+
+def stream(source: str | HubData) -> Iterator[Record]:
+    return _hub(source) if isinstance(source, HubData) else _file(Path(source))
 
 
 def name_of(source: str | HubData) -> str:

@@ -5,7 +5,7 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lmbase.data.rows import Row, Tokens, sequences_of
 from lmbase.errors import InputError
+from lmbase.runs import replacing
 from lmbase.scoring.scorer import Scorer
 from quant.linear import arithmetic, halo_layers
 
@@ -30,6 +31,12 @@ _LABELS = re.compile(r"_.*|transformers_version|architectures|use_cache|dtype|(b
 
 def cache_folder() -> Path:
     return Path(os.environ.get("TRIMTAB_CACHE") or platformdirs.user_cache_dir("trimtab"))
+
+
+def caching(file: Path) -> AbstractContextManager[Path]:
+    """A place to write a file of the cache, which another run may be writing too."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return replacing(file, f".{os.getpid()}")
 
 
 def cache_file() -> Path:

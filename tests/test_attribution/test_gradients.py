@@ -56,6 +56,12 @@ def test_a_sketch_is_the_rows_own_gradient_projected(kind, count, has_lora, rows
         assert tiny.distance(sketch, projected_gradients(model, sketcher, layers, row)) < 1e-4
 
 
+def test_a_layer_that_text_does_not_reach_is_left_out():
+    model = tiny.make_model()
+    model.vision_mlp = torch.nn.Linear(4, 4)
+    assert list(linear_layers(model, mlp_only=True)) == list(linear_layers(tiny.make_model(), mlp_only=True))
+
+
 def test_halo_layers_give_nearly_the_float_models_sketch(rows):
     models = [tiny.make_model(hidden_size=64, intermediate_size=64) for _ in range(2)]
     apply_halo(models[1], HaloConfig())

@@ -12,8 +12,9 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import trimtab
-from attribution import AirRep, Attributor, index
+from attribution import AirRep, Attributor
 from attribution.baselines import Tfidf
+from attribution.embedder import Embedder
 from lmbase.data.readers import read
 from lmbase.errors import InputError
 from tests import tiny
@@ -24,7 +25,7 @@ QUERIES = [{"prompt": "Tell me about tea.", "completion": "No, never."}, {"promp
 
 @pytest.fixture(autouse=True)
 def _several_segments(monkeypatch):
-    monkeypatch.setattr(index, "SEGMENT_ROWS", 7)
+    monkeypatch.setattr(Embedder, "segment_rows", 7)
 
 
 def indexed(rows=ROWS, file=None, **settings):
@@ -67,6 +68,7 @@ def test_an_explanation_gives_file_line_text_percentile_and_influence():
         "row": 1,
         "file": str(file.resolve()),
         "line": 4,
+        "item": 2,
         "score": pytest.approx(scores.max()),
         "percentile": 100,
         "prompt": ROWS[1]["prompt"],
@@ -134,9 +136,15 @@ def test_indexing_resumes_after_the_last_whole_segment(monkeypatch):
     monkeypatch.setattr(Tfidf, "embed", interrupted)
     with pytest.raises(KeyboardInterrupt):
         indexed()
-    attributor = indexed()
+    attributor = indexed(file=Path("corpus.jsonl").rename("moved.jsonl"))
     assert sum(sizes) == len(ROWS) + 7
     assert attributor.scores(QUERIES) == pytest.approx(EXPECTED, abs=1e-6)
+
+
+def test_a_moved_corpus_is_known_by_its_rows():
+    attributor = indexed()
+    assert attributor.add(Path("corpus.jsonl").rename("moved.jsonl")) == 0
+    assert Attributor.load("why").write([0], "clean.jsonl", drop=True) == (35, 36)
 
 
 def test_a_changed_corpus_is_refused_but_a_touched_or_missing_one_is_not():

@@ -9,6 +9,7 @@ import torch
 import trimtab
 from attribution import AirRep, Attributor
 from attribution.target import Target
+from attribution.training import Training
 from lmbase.errors import InputError
 from tests import tiny
 
@@ -97,9 +98,21 @@ def test_labels_resume_and_are_reused(attribution, fine_tunes, monkeypatch):
     assert len(fine_tunes) == 17
 
 
-def test_the_held_out_labels_do_not_reach_the_encoder(attribution):
+def test_neither_the_held_out_labels_nor_their_queries_reach_the_encoder(attribution, monkeypatch):
+    seen, passages = set(), AirRep.passages
+
+    def spy(encoder, answers):
+        seen.update(answer.prompt for answer in answers if encoder.head is None and is_half(encoder))
+        return passages(encoder, answers)
+
+    def is_half(encoder):
+        return encoder.base.config.num_hidden_layers == 1  # as only the one in training is
+
+    monkeypatch.setattr(AirRep, "passages", spy)
     first = trimtab.run(attribution)
-    tested = json.loads((first.path / "queries.json").read_text())["tested"]
+    queries = json.loads((first.path / "queries.json").read_text())
+    tested = queries["tested"]
+    assert {n for n, row in enumerate(tiny.LESSONS) if row["prompt"] not in seen} == set(queries["rows"][:tested])
     for file in Path("cache/labels-v1").iterdir():
         label = json.loads(file.read_text())
         count = len(label["test_loss"]) if label["role"] == "test" else tested
@@ -116,7 +129,9 @@ def test_the_held_out_labels_do_not_reach_the_encoder(attribution):
     assert ours == pytest.approx(-theirs)
 
 
-def test_the_papers_method_trains_the_whole_encoder_and_keeps_its_best_step(attribution, encoder_folder):
+def test_the_papers_method_trains_the_whole_encoder_and_keeps_its_best_step(
+    attribution, encoder_folder, monkeypatch
+):
     run = trimtab.run(
         attribution, {"labels.subsets": 12, "fit": {"style": "paper", "learning_rate": 3e-3, "max_steps": 20}}
     )
@@ -126,6 +141,20 @@ def test_the_papers_method_trains_the_whole_encoder_and_keeps_its_best_step(attr
     encoder, start = AirRep.from_pretrained(run.path), AirRep.from_pretrained(encoder_folder)
     assert encoder.sharpness == 1
     assert not torch.equal(*(each.base.embeddings.word_embeddings.weight for each in (encoder, start)))
+
+    step, taken = Training._step, []
+
+    def interrupted(*given):
+        taken.append(1)
+        if len(taken) == 3 + 5:
+            raise KeyboardInterrupt
+        return step(*given)
+
+    monkeypatch.setattr(Training, "_step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        trimtab.run(run.path / "recipe.yaml", {"output": "broken"})
+    resumed = trimtab.run(run.path / "recipe.yaml", {"output": "broken"})
+    assert (len(taken), AirRep.from_pretrained(resumed.path).fingerprint) == (3 + 20, encoder.fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +210,7 @@ def test_a_preference_run_is_explained_with_its_settings_and_without_its_held_ou
         ({"method": "untrained", "labels": None, "fit": None}, "`train` has no effect"),
         ({"train.save_steps": 3}, "`train.save_steps` has no effect"),
         ({"data.eval_fraction": 0.2}, "has no effect in task attribution"),
+        ({"quant.method": "nf4"}, "`quant` freezes the weights"),
         ({"fit.layers": 3}, "has 2"),
     ],
 )
@@ -188,7 +218,7 @@ def test_what_cannot_work_is_refused_early(settings, said, attribution, fine_tun
     tiny.write_jsonl(Path("same.jsonl"), tiny.LESSONS[:1] * 40)
     with pytest.raises(InputError, match=said):
         trimtab.run(attribution, settings)
-    assert len(fine_tunes) <= 4
+    assert len(fine_tunes) == (4 if "variance" in said else 0)
 
 
 def test_the_bundled_recipe_runs_when_made_tiny(attribution):
