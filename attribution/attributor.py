@@ -18,7 +18,7 @@ from attribution.index import Index
 from attribution.lds import pool
 from attribution.queries import Asker, Queries, Query
 from attribution.subject import finished_run
-from lmbase.data.readers import name_of
+from lmbase.data.readers import name_of, read
 from lmbase.data.writers import copy_rows, suffix_of
 from lmbase.errors import InputError, suggest
 from lmbase.hub import locate_model
@@ -97,9 +97,12 @@ class Attributor:
         for _, sides in self._each(queries):
             scores = net(sides)[numbers]
             top = _best(scores, count)
+            top = top[: np.argmin(np.append(scores[top] != 0, False))]  # TF-IDF ties the rest.
             standing = (scores[top] - scores.mean()) / scores.std()
-            best[top] = np.minimum(best[top], np.arange(count) + 0.5 - np.arctan(standing) / np.pi)
-        return [int(number) for number in numbers[_best(-best, count)]]
+            best[top] = np.minimum(best[top], np.arange(len(top)) + 0.5 - np.arctan(standing) / np.pi)
+        if (found := int(np.isfinite(best).sum())) < count:
+            log.warning(f"Only {found} rows are selected: the others have nothing in common with a query")
+        return [int(number) for number in numbers[_best(-best, count)[:found]]]
 
     def write(self, rows: Sequence[int], to: str | os.PathLike[str], *, drop: bool = False) -> tuple[int, int]:
         """Writes the corpus in its own format, with only these rows, or with `drop` without them.
@@ -109,6 +112,8 @@ class Attributor:
         self._members(rows)
         self._index.check_sources()
         origins, written, total = self._index.origins, 0, 0
+        for gone in (source for source, _ in origins if isinstance(source, str) and not Path(source).exists()):
+            raise InputError(f"{gone} is gone. If it has moved, run `trimtab index {self._run.path} NEW_PATH`.")
         for place, (source, numbers) in enumerate(origins, 1):
             name = f"{place}-{Path(name_of(source)).stem}{suffix_of(source)}"
             named = set(np.flatnonzero(np.isin(numbers, rows)).tolist())
@@ -120,7 +125,10 @@ class Attributor:
         """Indexes another file, or the new rows at the end of one that it has. Returns how many it added."""
         config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
         model = self._locate_model() if self._recipe.reads_gradients else None
-        reading = read_corpus(config, pairs=self._index.sides == 2)
+        first = read(config.train, 1)[0].fields
+        names = {name.strip().lower() for name in first} if isinstance(first, dict) else set()
+        columns = {ours: theirs for ours, theirs in config.columns.items() if theirs.strip().lower() in names}
+        reading = read_corpus(config.model_copy(update={"columns": columns}), pairs=self._index.sides == 2)
         corpus, total = Corpus(reading, model and load_renderer(model, config)), len(reading.table.records)
         corpus.ledger.show()
         with writing(self._run.path) as folder:

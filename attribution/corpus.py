@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from lmbase.data.messages import Example, Message, Text, is_learned
 from lmbase.data.readers import Record, name_of, read
 from lmbase.data.rendering import check_complete
 from lmbase.data.rows import Row
-from lmbase.errors import RowError
+from lmbase.errors import InputError, RowError
 
 SIDES = ("chosen", "rejected")
 
@@ -93,10 +94,10 @@ class Reading(NamedTuple):
 def read_corpus(config: CorpusConfig, *, pairs: bool | None) -> Reading:
     """Unless `pairs` says otherwise, rows that are pairs are read as pairs."""
     stamp, name, records = stamp_of(config.train), name_of(config.train), read(config.train, config.limit)
-    table = Table(name, records, config.columns, pairs=bool(pairs))
-    if pairs is None and table.layout.pairs:
-        table = Table(name, records, config.columns, pairs=True)
-    return Reading(config, table, stamp)
+    if pairs is None:
+        with suppress(InputError):
+            return Reading(config, Table(name, records, config.columns, pairs=True), stamp)
+    return Reading(config, Table(name, records, config.columns, pairs=bool(pairs)), stamp)
 
 
 class Corpus:

@@ -25,6 +25,7 @@ from scipy import sparse
 
 from attribution.corpus import Corpus, Words, digest_of, stamp_of, words
 from attribution.embedder import Embedder, Vectors
+from attribution.plan import sample
 from lmbase.data.config import HubData
 from lmbase.data.readers import Record, name_of, stream
 from lmbase.errors import InputError, TrainingError, first_line
@@ -32,7 +33,7 @@ from lmbase.runs import replacing
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
-_LONGEST_VALUE = 200
+_LONGEST_VALUE, _COMPARED_ROWS = 200, 200
 _WIDENED_ROWS = 1024
 _SCHEMA = f"""
 BEGIN;
@@ -147,7 +148,14 @@ class Index:
         known = next((known for known in candidates or sources if known.begins(records)), None)
         if candidates and not known:
             raise _changed(source)
-        known = (known or _Known(len(sources), source, 0, "", None))._replace(source=source, stamp=corpus.stamp)
+        if known is None:
+            self._refuse_repeats(corpus)
+            known = _Known(len(sources), source, 0, "", None)
+        elif known.source != source:
+            if known.rows == len(records) and stamp_of(known.source):
+                return 0  # a copy
+            log.info(f"The index now takes {name_of(source)} for the file that was {name_of(known.source)}")
+        known = known._replace(source=source, stamp=corpus.stamp)
         id, start, step = known.id, known.rows, self._embedder.segment_rows
         if start:
             with self._database() as database:
@@ -170,6 +178,19 @@ class Index:
         if cut := self._embedder.cut - cut:
             log.warning(f"{cut:,} texts were too long, and are indexed by their prompt's end and answer's start")
         return len(records) - start
+
+    def _refuse_repeats(self, corpus: Corpus) -> None:
+        """A cleaned copy of a corpus would double its rows, and remove none."""
+        numbers = sample(list(corpus.rows), _COMPARED_ROWS, "repeats")
+        said = {json.dumps(list(map(words, corpus.answers([number])))) for number in numbers}
+        query = "SELECT count(DISTINCT words) FROM rows WHERE words IN (SELECT value FROM json_each(?))"
+        with self._database() as database:
+            (repeated,) = database.execute(query, (json.dumps(list(said)),)).fetchone()
+        if 2 * repeated > len(said):
+            raise InputError(
+                f"Most rows of {corpus.table.source} are in the index already, from another file. To index it on "
+                "its own, run a recipe with it as `data.train` and this run as `encoder`."
+            )
 
     def _write_segment(
         self, first: int, corpus: Corpus, numbers: range, progress: Callable[[int], None]

@@ -77,7 +77,7 @@ class Asker:
             is_open = not turns or turns[-1]["role"] != "assistant"
             fields |= {"prompt": turns} if is_open else {"prompt": turns[:-1], "completion": turns[-1:]}
         if not fields.keys() & {"prompt", "instruction", "chosen"}:
-            raise RowError(f"it has no `prompt`; its fields are: {', '.join(map(repr, given)) or 'none'}")
+            raise RowError(f"its `prompt` is missing or empty; it has: {', '.join(map(repr, given)) or 'none'}")
         if is_open:
             fields["completion" if "prompt" in fields else "output"] = _UNANSWERED
         asked = Record(record.line, fields)

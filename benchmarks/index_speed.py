@@ -66,7 +66,10 @@ def main():
             trimtab.AirRep.from_pretrained(options.encoder).encode(rows[:1]).shape[1],
             np.random.default_rng(0),
         )
-        many = write(folder / "many.jsonl", (rows[number % len(rows)] for number in range(options.indexed)))
+        many = write(
+            folder / "many.jsonl",
+            ({"prompt": f"Question {number}", "completion": "An answer"} for number in range(options.indexed)),
+        )
         with patch.object(
             trimtab.AirRep, "embed", lambda _, answers, done: draw.random((len(answers), width), "f")
         ):

@@ -1,7 +1,7 @@
 """An attribution run's figures, and its explanations, on the terminal."""
 
 import os
-from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from rich.table import Table
@@ -40,7 +40,9 @@ def show_attribution_results(run: Run) -> None:
         )
         out.print(table)
     out.print(metrics["verdict"], style="bold", soft_wrap=True)
-    summary = f"{metrics['index']['rows']:,} rows are indexed. It took {duration(metrics['seconds'])}. Now ask:"
+    summary = (
+        f"The run indexed {metrics['index']['rows']:,} rows, and took {duration(metrics['seconds'])}. Now ask:"
+    )
     out.print(inert(f'{summary}\n  trimtab explain {run.path} --prompt "..." --response "..."'), soft_wrap=True)
 
 
@@ -54,7 +56,7 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
     label = "The model's answer: " if explanation["generated"] else "Answer: "
     out.print(Text.assemble((label, "bold"), _start(explanation["completion"])))
     files = {row["file"] for name in ("most", "least") for row in explanation[name]}
-    shared = "".join(commonprefix(sorted(files)).rpartition(os.sep)[:2])
+    here = f"{Path.cwd()}{os.sep}"
     for name in ("most", "least"):
         table = Table("Line", "Score", "Percentile", "Text", title=f"Rows that support it {name}", show_lines=True)
         table.columns[0].overflow = table.columns[3].overflow = "fold"
@@ -63,7 +65,7 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
             place = f"{row['line']}" + (f" (item {row['item']})" if row["file"].lower().endswith(".json") else "")
             answer = _SIDES.get((row.get("side"), row["score"] > 0), "") + _start(row["completion"])
             table.add_row(
-                Text(inert(f"{row['file'].removeprefix(shared)}:{place}" if len(files) > 1 else place)),
+                Text(inert(f"{row['file'].removeprefix(here)}:{place}" if len(files) > 1 else place)),
                 f"{row['score']:+.3g}",
                 f"{row['percentile']:.1f}",
                 Text.assemble((_end(row["prompt"]) + "\n", "dim"), answer),
@@ -82,7 +84,7 @@ def _influence(groups: list[dict[str, Any]], by: str) -> Table:
     hidden = range(_SHOWN_GROUPS, len(groups) - _SHOWN_GROUPS)
     for place, group in enumerate(groups):
         if place not in hidden:
-            figures = (f"{group['rows']:,}", f"{group['sum']:+.3g}", f"{group['mean']:+.3g}")
+            figures = (f"{group['rows']:,}", *(f"{round(group[key], 9):+.3g}" for key in ("sum", "mean")))
             table.add_row(Text(_start(group["value"]) or "(none)"), *figures)
         elif place == hidden.start:
             table.add_row(f"({len(hidden):,} more in --json)")

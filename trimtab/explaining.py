@@ -37,7 +37,7 @@ class Copy(NamedTuple):
         if (self.keep is not None) + (self.drop is not None) != (self.to is not None):
             raise InputError("To write the corpus, give --to with one of --keep and --drop.")
         if self.to and self.to.exists():
-            raise InputError(f"{self.to} exists. Name a new file, or delete that one.")
+            raise InputError(f"{self.to} exists. Name a new file.")
 
 
 def explain(run: Path, question: Question, copy: Copy, *, as_json: bool, trusts: bool) -> None:
@@ -59,7 +59,8 @@ def explain(run: Path, question: Question, copy: Copy, *, as_json: bool, trusts:
     if as_json:
         print(json.dumps(result, indent=2))
     elif copy.to:
-        console().print(inert(f"Wrote {written:,} of {total:,} rows to {copy.to}"), soft_wrap=True)
+        place = f"the folder {copy.to}" if copy.to.is_dir() else copy.to
+        console().print(inert(f"Wrote {written:,} of {total:,} rows to {place}"), soft_wrap=True)
 
 
 def add(run: Path, file: Path, *, trusts: bool) -> None:

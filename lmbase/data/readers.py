@@ -29,7 +29,7 @@ def read(source: str | HubData, limit: int | None = None) -> list[Record]:
     """The first `limit` rows of a source. Blank rows are not rows."""
     if rows := list(islice(stream(source), limit)):
         return rows
-    raise InputError(f"{name_of(source)} has no rows. Add some, or point the recipe at another file.")
+    raise InputError(f"{name_of(source)} has no rows. Add some, or name another file.")
 
 
 def stream(source: str | HubData) -> Iterator[Record]:

@@ -18,7 +18,7 @@ def suffix_of(source: str | HubData) -> str:
 def copy_rows(source: str | HubData, numbers: Container[int], to: Path, *, drop: bool) -> tuple[int, int]:
     """Copies the rows of these numbers, from 0, or all others. Returns how many it wrote, and of how many."""
     if to.exists():
-        raise InputError(f"{to} exists. Name a new file, or delete that one.")
+        raise InputError(f"{to} exists. Name a new file.")
     if to.suffix.lower() != suffix_of(source):
         raise InputError(f"The rows keep their format, so {to.name} should end in {suffix_of(source)}.")
     records = read(source)

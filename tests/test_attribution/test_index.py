@@ -89,7 +89,7 @@ def test_a_dropped_row_keeps_its_number_scores_zero_and_is_never_named():
 
 
 def test_a_pair_is_found_through_either_answer():
-    attributor = indexed(tiny.PAIRS)
+    attributor = indexed([pair | {"completion": "unused"} for pair in tiny.PAIRS])
     fitted = [(pair["prompt"], pair[side]) for pair in tiny.PAIRS for side in ("chosen", "rejected")]
     expected = cosines(fitted, tiny.PAIRS, "chosen") - cosines(fitted, tiny.PAIRS, "rejected")
     assert attributor.scores(QUERIES) == pytest.approx(expected, abs=1e-6)
@@ -106,6 +106,13 @@ def test_selection_keeps_the_best_rank_over_the_queries():
     assert set(attributor.select(QUERIES, 2)) == set(EXPECTED.argmax(1))
     better = (EXPECTED[:, None, :] > EXPECTED[:, :, None] + 1e-6).sum(-1).min(0)
     assert (better[attributor.select(QUERIES, 9)] <= 4).all()
+    assert sorted(attributor.select(QUERIES[1:], 30)) == np.flatnonzero(EXPECTED[1]).tolist()
+
+
+def test_an_added_file_need_not_have_the_corpuss_odd_columns():
+    tiny.write_jsonl(Path("odd.jsonl"), [{"Q": row["prompt"], "A": row["completion"]} for row in ROWS[:9]])
+    attributor = indexed(data={"train": "odd.jsonl", "columns": {"prompt": "q", "completion": "a"}})
+    assert attributor.add(tiny.write_jsonl(Path("plain.jsonl"), ROWS[9:])) == 27
 
 
 def test_a_grown_file_and_another_file_are_appended_and_written_back():
@@ -143,8 +150,14 @@ def test_indexing_resumes_after_the_last_whole_segment(monkeypatch):
 
 def test_a_moved_corpus_is_known_by_its_rows():
     attributor = indexed()
-    assert attributor.add(Path("corpus.jsonl").rename("moved.jsonl")) == 0
+    assert attributor.add(shutil.copy("corpus.jsonl", "copy.jsonl")) == 0
+    Path("corpus.jsonl").rename("moved.jsonl")
+    with pytest.raises(InputError, match=r"corpus\.jsonl is gone"):
+        attributor.write([0], "clean.jsonl")
+    assert attributor.add("moved.jsonl") == 0
     assert Attributor.load("why").write([0], "clean.jsonl", drop=True) == (35, 36)
+    with pytest.raises(InputError, match="in the index already"):
+        attributor.add("clean.jsonl")
 
 
 def test_a_changed_corpus_is_refused_but_a_touched_or_missing_one_is_not():
@@ -217,7 +230,7 @@ def test_queries_may_be_a_file_or_in_any_layout():
     ("ask", "said"),
     [
         (lambda a: a.explain([{"prompt": "zz", "completion": "qq"}]), "for query 1 are constant"),
-        (lambda a: a.scores([QUERIES[0], {"text": "tea"}]), "Query 2: it has no `prompt`"),
+        (lambda a: a.scores([QUERIES[0], {"text": "tea"}]), "Query 2: its `prompt` is missing"),
         (lambda a: a.scores(QUERIES[0]), "list of queries"),
         (lambda a: a.scores([{"prompt": "tea"}]), "no `model` to write one"),
         (lambda a: a.group_scores(QUERIES, [[0, 36]]), "from 0 to 35"),
