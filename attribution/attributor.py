@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -173,17 +174,18 @@ class Attributor:
         return rows
 
     def _column(self, name: str) -> tuple[list[str], NDArray[np.int64]]:
-        """Its values, and which of them each row that counts has."""
-        codes: dict[str, int] = {}
+        """Its values, and which of them each row that counts has. Case and outer spaces make no other value."""
+        codes: dict[str, tuple[int, str]] = {}
         names: set[str] = set()
         key, rows = name.strip().lower(), []
         for fields in self._index.fields():
             names |= fields.keys()
-            rows.append(codes.setdefault(fields.get(key, ""), len(codes)))
+            value = fields.get(key, "").strip()
+            rows.append(codes.setdefault(normalize("NFKC", value).casefold(), (len(codes), value))[0])
         if key not in names:
             listed = ", ".join(sorted(names)[:20])
             raise InputError(f"The corpus has no plain column `{name}`. It has: {listed}.{suggest(name, names)}")
-        return list(codes), np.array(rows)[self._index.counts]
+        return [value for _, value in codes.values()], np.array(rows)[self._index.counts]
 
 
 def _check_count(count: int, name: str) -> None:

@@ -60,7 +60,7 @@ def test_dense_scores_are_the_encoders_dot_products(encoder_folder):
 
 
 def test_an_explanation_gives_file_line_text_percentile_and_influence():
-    file = tiny.write_jsonl(Path("corpus.jsonl"), ROWS)
+    file = tiny.write_jsonl(Path("corpus.jsonl"), [*ROWS[:4], ROWS[4] | {"Kind": " CURT"}, *ROWS[5:]])
     file.write_text("\n\n" + file.read_text())
     [explanation] = indexed(file=file).explain(QUERIES[:1], top=3, by=" KIND")
     scores = EXPECTED[0]
