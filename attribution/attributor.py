@@ -168,7 +168,7 @@ class Attributor:
         for number, score, entry in zip(numbers, scores[places], self._index.entries(numbers), strict=True):
             side = int(np.abs(sides[number]).argmax())
             row = {"row": number, "file": name_of(entry.source), "line": entry.line, "item": entry.item}
-            row |= {"score": float(score), "percentile": 100 * np.count_nonzero(scores <= score) / len(scores)}
+            row |= {"score": float(score), "percentile": 100 * float(np.mean(scores <= score))}
             row |= {"prompt": entry.words[side].prompt, "completion": entry.words[side].answer}
             rows.append(row | ({"side": SIDES[side]} if self._index.sides == 2 else {}))
         return rows
