@@ -1,4 +1,4 @@
-# AirRep on a dozen small fine-tunes: finds the rows that teach that Neptune is the largest planet. Laptop.
+# AirRep on a dozen small fine-tunes: finds the rows behind a false fact about Neptune. Laptop.
 task: attribution
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:  # model-written rows; those from the `forum` are wrong

@@ -12,7 +12,9 @@ def summaries() -> dict[str, str]:
     """Each recipe's name, and the comment on its first line."""
     return {
         file.stem: file.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
-        for file in sorted(FOLDER.glob("*.yaml"), key=lambda file: (file.stem.startswith("gpu-"), file.stem))
+        for file in sorted(
+            FOLDER.glob("*.yaml"), key=lambda f: (f.stem != "demo", f.stem.startswith("gpu-"), f.stem)
+        )
     }
 
 
