@@ -19,6 +19,7 @@ from attribution.index import Index
 from attribution.lds import pool
 from attribution.queries import Asker, Queries, Query
 from attribution.subject import finished_run
+from lmbase.data.layouts import field_key
 from lmbase.data.readers import name_of, read
 from lmbase.data.writers import copy_rows, suffix_of
 from lmbase.errors import InputError, suggest
@@ -127,8 +128,8 @@ class Attributor:
         config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
         model = self._locate_model() if self._recipe.reads_gradients else None
         first = read(config.train, 1)[0].fields
-        names = {name.strip().lower() for name in first} if isinstance(first, dict) else set()
-        columns = {ours: theirs for ours, theirs in config.columns.items() if theirs.strip().lower() in names}
+        names = {field_key(name) for name in first} if isinstance(first, dict) else set()
+        columns = {ours: theirs for ours, theirs in config.columns.items() if field_key(theirs) in names}
         reading = read_corpus(config.model_copy(update={"columns": columns}), pairs=self._index.sides == 2)
         corpus, total = Corpus(reading, model and load_renderer(model, config)), len(reading.table.records)
         corpus.ledger.show()
@@ -177,7 +178,7 @@ class Attributor:
         """Its values, and which of them each row that counts has. Case and outer spaces make no other value."""
         codes: dict[str, tuple[int, str]] = {}
         names: set[str] = set()
-        key, rows = name.strip().lower(), []
+        key, rows = field_key(name), []
         for fields in self._index.fields():
             names |= fields.keys()
             value = fields.get(key, "").strip()

@@ -27,6 +27,7 @@ from attribution.corpus import Corpus, Words, digest_of, stamp_of, words
 from attribution.embedder import Embedder, Vectors
 from attribution.plan import sample
 from lmbase.data.config import HubData
+from lmbase.data.layouts import field_key
 from lmbase.data.readers import Record, name_of, stream
 from lmbase.errors import InputError, TrainingError, first_line
 from lmbase.runs import replacing
@@ -99,10 +100,8 @@ class Index:
     def _read_contents(self) -> None:
         with self._database() as database:
             self._segments = [_Segment(*row) for row in database.execute("SELECT * FROM segments ORDER BY first")]
-            self._sources = {
-                id: _source(text) for id, text in database.execute("SELECT id, source FROM sources ORDER BY id")
-            }
             left_out = [number for (number,) in database.execute("SELECT number FROM rows WHERE words IS NULL")]
+        self._sources = {known.id: known.source for known in self._known()}
         self.counts = np.ones(sum(segment.rows for segment in self._segments), np.bool_)
         self.counts[left_out] = False
         vars(self).pop("origins", None)
@@ -122,7 +121,8 @@ class Index:
     def _known(self) -> list[_Known]:
         with self._database() as database:
             return [
-                _Known(id, _source(text), *rest) for id, text, *rest in database.execute("SELECT * FROM sources")
+                _Known(id, _source(text), *rest)
+                for id, text, *rest in database.execute("SELECT * FROM sources ORDER BY id")
             ]
 
     def _remember(self, known: _Known, database: sqlite3.Connection) -> None:
@@ -285,4 +285,4 @@ def _changed(source: Source) -> InputError:
 def _plain(record: Record) -> str:
     fields = record.fields if isinstance(record.fields, dict) else {}
     plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
-    return json.dumps({name.strip().lower(): str(value)[:_LONGEST_VALUE] for name, value in plain.items()})
+    return json.dumps({field_key(name): str(value)[:_LONGEST_VALUE] for name, value in plain.items()})

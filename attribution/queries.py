@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from attribution.corpus import Unrendered, words
 from lmbase import generation
 from lmbase.data.config import CorpusConfig
-from lmbase.data.layouts import Table
+from lmbase.data.layouts import Table, field_key
 from lmbase.data.messages import Chat, Example, Text, to_turns, turn
 from lmbase.data.readers import Record, read
 from lmbase.data.rendering import Renderer
@@ -66,10 +66,8 @@ class Asker:
         if not isinstance(record.fields, Mapping):
             raise RowError("it is not an object with `prompt` and `completion`")
         names = {"response": "completion", "answer": "completion"}
-        names |= {theirs.strip().lower(): ours for ours, theirs in self._data.columns.items()}
-        given = {
-            str(key).strip().lower(): value for key, value in record.fields.items() if value not in (None, "")
-        }
+        names |= {field_key(theirs): ours for ours, theirs in self._data.columns.items()}
+        given = {field_key(str(key)): value for key, value in record.fields.items() if value not in (None, "")}
         fields = {names.get(key, key): value for key, value in given.items()} | given
         is_open = not fields.keys() & {"completion", "output", "chosen"}
         if "messages" in fields and "prompt" not in fields:

@@ -109,11 +109,11 @@ class Table:
 
     def __init__(self, source: str, records: Sequence[Record], columns: Mapping[Any, str], *, pairs: bool):
         self.source, self.records, self.pairs = source, records, pairs
-        self._renames = {_key(theirs): ours for ours, theirs in columns.items()}
+        self._renames = {field_key(theirs): ours for ours, theirs in columns.items()}
         rows = [record.fields for record in records[:_SAMPLE] if isinstance(record.fields, dict)]
         found = list(dict.fromkeys(name for row in rows for name in row))
         listed = ", ".join(map(repr, found[:20])) or "none"
-        for theirs in self._renames.keys() - set(map(_key, found)):
+        for theirs in self._renames.keys() - set(map(field_key, found)):
             raise InputError(
                 f"`data.columns` names {theirs!r}, but the fields of {source} are: {listed}."
                 + suggest(theirs, found)
@@ -140,7 +140,7 @@ class Table:
         return next((layout for layout in layouts if all(name in row for name in layout.needs)), None)
 
     def _fields(self, raw: dict[str, Any]) -> Fields:
-        row = {_key(name): value for name, value in raw.items() if value is not None}
+        row = {field_key(name): value for name, value in raw.items() if value is not None}
         taken = set(self._renames.values())
         return {self._renames.get(k, k): v for k, v in row.items() if k in self._renames or k not in taken}
 
@@ -161,7 +161,7 @@ class Table:
         return _with_context(example, row)
 
 
-def _key(name: str) -> str:
+def field_key(name: str) -> str:
     return name.strip().lower()
 
 
