@@ -14,11 +14,11 @@ from align.reference import Reference
 from align.trainer import Batch, PackedTrainer
 from align.trl_bridge import BareDPOTrainer
 from lmbase import halo
-from lmbase.data.layouts import Table
 from lmbase.data.ledger import render_table
-from lmbase.data.readers import Record
+from lmbase.data.records import Record
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Row, sequences_of
+from lmbase.data.tables import Table
 from lmbase.data.templates import Template
 from lmbase.errors import InputError, TrainingError
 from lmbase.fourbit import keep_trainable
@@ -148,7 +148,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             keep_tail=True,
             keep_start=self.args.truncation_mode == "keep_start",
         )
-        table = Table(name, [Record(line, row) for line, row in enumerate(dataset, 1)], {}, pairs=True)
+        table = Table(name, [Record(line, row) for line, row in enumerate(dataset, 1)], {}, "pairs")
         ledger = render_table(table, renderer, self.args.max_dropped)
         ledger.show()
         return ledger.rows

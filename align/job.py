@@ -16,8 +16,9 @@ from align.config import BPORecipe, TuningRecipe
 from align.trainer import PackedTrainer
 from align.tuner import Tuner
 from lmbase import generation
-from lmbase.data.layouts import Table
+from lmbase.data.records import place_of
 from lmbase.data.splits import render_splits
+from lmbase.data.tables import Table
 from lmbase.errors import InputError, TrainingError
 from lmbase.hub import ModelSource
 from lmbase.progress import Progress
@@ -77,7 +78,7 @@ class TuningJob:
         after = self._figures(end, start) | evaluation.answer_figures(answers_after)
         evaluation.warn_of_degeneration(before, after)
         samples = [
-            {"line": row.line, "prompt": row.question, "before": old.text, "after": new.text}
+            place_of(row) | {"prompt": row.question, "before": old.text, "after": new.text}
             for row, old, new in zip(rows, answers_before, answers_after, strict=False)
         ]
         return metrics | {"before": before, "eval": after, "samples": samples}

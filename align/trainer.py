@@ -174,7 +174,8 @@ class PackedTrainer(BaseTrainer):
         return norm.full_tensor() if isinstance(norm, DTensor) else norm
 
     def _diverged(self, what: str, rows: Sequence[Row]) -> TrainingError:
-        lines = ", ".join(str(line) for line in sorted(row.line for row in rows)[:16])
+        places = sorted({(row.file, row.line) for row in rows})[:16]
+        lines = ", ".join(f"{line} of {file}" if file else str(line) for file, line in places)
         return TrainingError(
             f"The {what} is not finite after {self.state.global_step} steps, on the rows of lines {lines}. "
             "No step was taken with it, and earlier checkpoints are kept. Look at those rows, or lower the "

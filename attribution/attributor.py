@@ -13,15 +13,16 @@ from numpy.typing import NDArray
 
 from attribution import methods
 from attribution.config import AttributionRecipe
-from attribution.corpus import SIDES, Corpus, net, read_corpus, words
+from attribution.corpus import SIDES, Corpus, columns_in, net, read_corpus, words
 from attribution.embedder import constant_scores
 from attribution.index import Index
 from attribution.lds import pool
 from attribution.queries import Asker, Queries, Query
 from attribution.subject import finished_run
-from lmbase.data.layouts import field_key
-from lmbase.data.readers import name_of, read
-from lmbase.data.writers import copy_rows, suffix_of
+from lmbase.data.records import field_key
+from lmbase.data.sources import read, stamp_of
+from lmbase.data.tables import Wanted
+from lmbase.data.writers import copy_rows, file_name
 from lmbase.errors import InputError, suggest
 from lmbase.hub import locate_model
 from lmbase.models import load_renderer
@@ -114,10 +115,10 @@ class Attributor:
         self._members(rows)
         self._index.check_sources()
         origins, written, total = self._index.origins, 0, 0
-        for gone in (source for source, _ in origins if isinstance(source, str) and not Path(source).exists()):
+        for gone in (source for source, _ in origins if isinstance(source, str) and not stamp_of(source)):
             raise InputError(f"{gone} is gone. If it has moved, run `trimtab index {self._run.path} NEW_PATH`.")
         for place, (source, numbers) in enumerate(origins, 1):
-            name = f"{place}-{Path(name_of(source)).stem}{suffix_of(source)}"
+            name = f"{place}-{file_name(source)}"
             named = set(np.flatnonzero(np.isin(numbers, rows)).tolist())
             counts = copy_rows(source, named, Path(to) / name if len(origins) > 1 else Path(to), drop=drop)
             written, total = written + counts[0], total + counts[1]
@@ -127,10 +128,9 @@ class Attributor:
         """Indexes another file, or the new rows at the end of one that it has. Returns how many it added."""
         config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
         model = self._locate_model() if self._recipe.reads_gradients else None
-        first = read(config.train, 1)[0].fields
-        names = {field_key(name) for name in first} if isinstance(first, dict) else set()
-        columns = {ours: theirs for ours, theirs in config.columns.items() if field_key(theirs) in names}
-        reading = read_corpus(config.model_copy(update={"columns": columns}), pairs=self._index.sides == 2)
+        columns = columns_in(read(config.train, 1)[0], config.columns)
+        wanted: Wanted = "pairs" if self._index.sides == 2 else "answers"
+        reading = read_corpus(config.model_copy(update={"columns": columns}), wanted)
         corpus, total = Corpus(reading, model and load_renderer(model, config)), len(reading.table.records)
         corpus.ledger.show()
         with writing(self._run.path) as folder:
@@ -168,7 +168,7 @@ class Attributor:
         numbers, rows = np.flatnonzero(self._index.counts)[places].tolist(), []
         for number, score, entry in zip(numbers, scores[places], self._index.entries(numbers), strict=True):
             side = int(np.abs(sides[number]).argmax())
-            row = {"row": number, "file": name_of(entry.source), "line": entry.line, "item": entry.item}
+            row = {"row": number, "file": entry.file, "line": entry.line, "item": entry.item}
             row |= {"score": float(score), "percentile": 100 * float(np.mean(scores <= score))}
             row |= {"prompt": entry.words[side].prompt, "completion": entry.words[side].answer}
             rows.append(row | ({"side": SIDES[side]} if self._index.sides == 2 else {}))

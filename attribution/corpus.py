@@ -2,21 +2,20 @@
 
 import json
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
 
-from lmbase.data.config import CorpusConfig, HubData
-from lmbase.data.layouts import Table
+from lmbase.data.config import Columns, CorpusConfig, named_in
 from lmbase.data.ledger import Renders, render_table
 from lmbase.data.messages import Example, Message, Text, is_learned
-from lmbase.data.readers import Record, name_of, read
+from lmbase.data.records import Record, field_key, place_of
 from lmbase.data.rendering import check_complete
 from lmbase.data.rows import Row
-from lmbase.errors import InputError, RowError
+from lmbase.data.sources import stamp_of
+from lmbase.data.tables import Table, Wanted
+from lmbase.errors import RowError
 
 SIDES = ("chosen", "rejected")
 
@@ -77,12 +76,10 @@ class Unrendered:
         return Row(line, ()), []
 
 
-def stamp_of(source: str | HubData) -> str | None:
-    """Tells at a glance that a file has not been touched."""
-    if isinstance(source, HubData) or not Path(source).is_file():
-        return None
-    status = Path(source).stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+def columns_in(record: Record, columns: Columns) -> Columns:
+    """Those of a corpus's `columns` that a row from elsewhere has."""
+    names = set(map(field_key, record.fields)) if isinstance(record.fields, dict) else set()
+    return {ours: theirs for ours, theirs in columns.items() if names >= set(map(field_key, named_in(theirs)))}
 
 
 class Reading(NamedTuple):
@@ -91,13 +88,9 @@ class Reading(NamedTuple):
     stamp: str | None  # from before the rows were read
 
 
-def read_corpus(config: CorpusConfig, *, pairs: bool | None) -> Reading:
-    """Unless `pairs` says otherwise, rows that are pairs are read as pairs."""
-    stamp, name, records = stamp_of(config.train), name_of(config.train), read(config.train, config.limit)
-    if pairs is None:
-        with suppress(InputError):
-            return Reading(config, Table(name, records, config.columns, pairs=True), stamp)
-    return Reading(config, Table(name, records, config.columns, pairs=bool(pairs)), stamp)
+def read_corpus(config: CorpusConfig, wanted: Wanted) -> Reading:
+    stamp = stamp_of(config.train)
+    return Reading(config, Table.read(config.train, config.limit, config.columns, wanted), stamp)
 
 
 class Corpus:
@@ -109,11 +102,11 @@ class Corpus:
         self.ledger = render_table(self.table, renderer or Unrendered(), self.config.max_dropped)
         # Those that count: neither dropped nor held out.
         self.rows = dict(zip(self.ledger.numbers, self.ledger.rows, strict=True))
-        self._held_out: list[int] = []
+        self._held_out: list[dict[str, Any]] = []
 
     def leave_out(self, held_out: Iterable[Row]) -> None:
         held = set(held_out)
-        self._held_out = [row.line for row in self.rows.values() if row in held]
+        self._held_out = [place_of(row) for row in self.rows.values() if row in held]
         self.rows = {number: row for number, row in self.rows.items() if row not in held}
 
     def answers(self, numbers: Iterable[int]) -> list[Example]:

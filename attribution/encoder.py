@@ -16,9 +16,9 @@ from attribution.corpus import Unrendered, words
 from attribution.embedder import Counter, Embedder, digest, uncounted
 from attribution.head import Head
 from attribution.tokens import MAX_TOKENS, Passage, tokenize
-from lmbase.data.layouts import Table
 from lmbase.data.messages import Example
-from lmbase.data.readers import Record
+from lmbase.data.records import Record
+from lmbase.data.tables import Table
 from lmbase.errors import InputError, RowError
 from lmbase.hub import ModelSource
 from lmbase.models import inference_place
@@ -69,7 +69,7 @@ class AirRep(nn.Module, Embedder):
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> NDArray[np.float32]:
         """[rows, width], of `{"prompt": ..., "completion": ...}` or any other layout that `sft` reads."""
         records = [Record(number, row) for number, row in enumerate(rows, 1)]
-        table, examples = Table("The list", records, {}, pairs=False), []
+        table, examples = Table("The list", records, {}, "answers"), []
         for record in records:
             try:
                 examples.append(table.example(record))

@@ -21,14 +21,15 @@ from zipfile import BadZipFile
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 from scipy import sparse
 
-from attribution.corpus import Corpus, Words, digest_of, stamp_of, words
+from attribution.corpus import Corpus, Words, digest_of, words
 from attribution.embedder import Embedder, Vectors
 from attribution.plan import sample
-from lmbase.data.config import HubData
-from lmbase.data.layouts import field_key
-from lmbase.data.readers import Record, name_of, stream
+from lmbase.data.config import Source
+from lmbase.data.records import Record, field_key
+from lmbase.data.sources import name_of, stamp_of, stream
 from lmbase.errors import InputError, TrainingError, first_line
 from lmbase.runs import replacing
 
@@ -41,15 +42,15 @@ BEGIN;
 CREATE TABLE about (embedder TEXT, sides INTEGER);
 CREATE TABLE sources (id INTEGER PRIMARY KEY, source TEXT UNIQUE, rows INTEGER, digest TEXT, stamp TEXT);
 CREATE TABLE segments (first INTEGER PRIMARY KEY, rows INTEGER, file TEXT, source INTEGER);
-CREATE TABLE rows (number INTEGER PRIMARY KEY, source INTEGER, line INTEGER, words TEXT, fields TEXT);
+CREATE TABLE rows (number INTEGER PRIMARY KEY, source INTEGER, file TEXT, line INTEGER, words TEXT, fields TEXT);
 CREATE INDEX left_out ON rows (number) WHERE words IS NULL;
 PRAGMA user_version = {FORMAT_VERSION};
 """
-Source = str | HubData
+_SOURCE: TypeAdapter[Source] = TypeAdapter(Source)
 
 
 class Entry(NamedTuple):
-    source: Source
+    file: str
     line: int
     item: int  # its place among its source's rows, from 1
     words: list[Words]  # one for each side
@@ -121,12 +122,12 @@ class Index:
     def _known(self) -> list[_Known]:
         with self._database() as database:
             return [
-                _Known(id, _source(text), *rest)
+                _Known(id, _SOURCE.validate_json(text), *rest)
                 for id, text, *rest in database.execute("SELECT * FROM sources ORDER BY id")
             ]
 
     def _remember(self, known: _Known, database: sqlite3.Connection) -> None:
-        source = json.dumps(known.source if isinstance(known.source, str) else known.source.model_dump())
+        source = _SOURCE.dump_json(known.source).decode()
         database.execute("REPLACE INTO sources VALUES (?, ?, ?, ?, ?)", (known.id, source, *known[2:]))
 
     def check_sources(self) -> None:
@@ -166,11 +167,11 @@ class Index:
             file, said = self._write_segment(first, corpus, numbers, progress)
             digest_of(records[offset : numbers.stop], digest)
             entries = [
-                (first + number - offset, id, records[number].line, said.get(number), _plain(records[number]))
-                for number in numbers
+                (first + number - offset, id, record.file, record.line, said.get(number), _plain(record))
+                for number, record in enumerate(records[offset : numbers.stop], offset)
             ]
             with self._database() as database:
-                database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", entries)
+                database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", entries)
                 database.execute("INSERT INTO segments VALUES (?, ?, ?, ?)", (first, len(numbers), file, id))
                 self._remember(known._replace(rows=numbers.stop, digest=digest.hexdigest()), database)
             first += len(numbers)
@@ -237,20 +238,20 @@ class Index:
         return torch.cat([part.float() @ asked.T for part in parts]).numpy().T
 
     def entries(self, numbers: Sequence[int]) -> list[Entry]:
-        query, entries = "SELECT source, line, words FROM rows WHERE number = ?", []
+        query, entries = "SELECT source, file, line, words FROM rows WHERE number = ?", []
         with self._database() as database:
             for number in numbers:
-                id, line, said = database.execute(query, (number,)).fetchone()
+                id, file, line, said = database.execute(query, (number,)).fetchone()
                 source, numbered = self.origins[id]
                 item = int(numbered.searchsorted(number)) + 1
-                entries.append(Entry(source, line, item, [Words(*side) for side in json.loads(said)]))
+                entries.append(Entry(_file(source, file), line, item, [Words(*side) for side in json.loads(said)]))
         return entries
 
     def fields(self) -> Iterator[dict[str, str]]:
         """Each row's plain fields as text, by their names in lower case. `file` is there unless it has its own."""
         with self._database() as database:
-            for id, fields in database.execute("SELECT source, fields FROM rows ORDER BY number"):
-                yield {"file": name_of(self._sources[id])} | json.loads(fields)
+            for id, file, fields in database.execute("SELECT source, file, fields FROM rows ORDER BY number"):
+                yield {"file": _file(self._sources[id], file)} | json.loads(fields)
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:
@@ -270,9 +271,8 @@ class Index:
         )
 
 
-def _source(text: str) -> Source:
-    source = json.loads(text)
-    return source if isinstance(source, str) else HubData(**source)
+def _file(source: Source, file: str) -> str:
+    return file or name_of(source)
 
 
 def _changed(source: Source) -> InputError:

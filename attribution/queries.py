@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from attribution.corpus import Unrendered, words
+from attribution.corpus import Unrendered, columns_in, words
 from lmbase import generation
 from lmbase.data.config import CorpusConfig
-from lmbase.data.layouts import Table, field_key
-from lmbase.data.messages import Chat, Example, Text, to_turns, turn
-from lmbase.data.readers import Record, read
+from lmbase.data.messages import Chat, Example, Text, turn
+from lmbase.data.records import Record, field_key, where
 from lmbase.data.rendering import Renderer
+from lmbase.data.sources import read
+from lmbase.data.tables import Table
 from lmbase.errors import InputError, RowError
 from lmbase.hub import ModelSource
 from lmbase.models import inference_place, load_model, load_renderer
 
 log = logging.getLogger(__name__)
 Queries = Sequence[Mapping[str, Any]] | str | os.PathLike[str]
-_UNANSWERED = "?"
 _LONGEST_ANSWER = 128
 
 
@@ -44,17 +44,18 @@ class Asker:
     def read(self, queries: Queries) -> list[Query]:
         """No query is dropped: one that cannot be used is an error."""
         if isinstance(queries, str | os.PathLike):
-            place, records = f"{os.fspath(queries)}, line", read(os.fspath(queries))
+            place, records = f"{os.fspath(queries)}, ", read(os.fspath(queries))
         elif isinstance(queries, Mapping) or not len(queries):
             raise InputError("Give a list of queries, as in [{'prompt': ..., 'completion': ...}], or a file.")
         else:
-            place, records = "Query", [Record(number, query) for number, query in enumerate(queries, 1)]
+            place, records = "", [Record(number, query) for number, query in enumerate(queries, 1)]
         found = []
         for record in records:
             try:
                 found.append(self._query(record))
-            except RowError as error:
-                raise InputError(f"{place} {record.line}: {error}.") from error
+            except InputError as error:
+                named = place + where(record) if place else f"Query {record.line}"
+                raise InputError(f"{named}: {str(error).rstrip('.')}.") from error
         if unanswered := [record for record, query in zip(records, found, strict=True) if query.is_generated]:
             names = [repr(name) for name, value in unanswered[0].fields.items() if value is not None]
             if len(names) > 1:  # One of them may be meant as the answer.
@@ -65,27 +66,18 @@ class Asker:
     def _query(self, record: Record) -> Query:
         if not isinstance(record.fields, Mapping):
             raise RowError("it is not an object with `prompt` and `completion`")
-        names = {"response": "completion", "answer": "completion"}
-        names |= {field_key(theirs): ours for ours, theirs in self._data.columns.items()}
         given = {field_key(str(key)): value for key, value in record.fields.items() if value not in (None, "")}
-        fields = {names.get(key, key): value for key, value in given.items()} | given
-        is_open = not fields.keys() & {"completion", "output", "chosen"}
-        if "messages" in fields and "prompt" not in fields:
-            turns = to_turns(fields.pop("messages"))
-            is_open = not turns or turns[-1]["role"] != "assistant"
-            fields |= {"prompt": turns} if is_open else {"prompt": turns[:-1], "completion": turns[-1:]}
-        if not fields.keys() & {"prompt", "instruction", "chosen"}:
-            raise RowError(f"its `prompt` is missing or empty; it has: {', '.join(map(repr, given)) or 'none'}")
-        if is_open:
-            fields["completion" if "prompt" in fields else "output"] = _UNANSWERED
-        asked = Record(record.line, fields)
-        example = Table("The query", [asked], {}, pairs=False).example(asked)
+        asked = Record(record.line, given)
+        table = Table("The query", [asked], columns_in(asked, self._data.columns), "queries")
+        example, is_open = table.example(asked), not table.has_answer(asked)
+        if isinstance(example, Chat):  # Of a conversation, only the last answer is asked about.
+            example = replace(example, learn_history=False)
         Unrendered().render(record.line, example)
         return Query(self._styled(example), is_open)
 
     def _styled(self, example: Example) -> Example:
         """Written as the corpus is, since a model's gradient depends on every token."""
-        if isinstance(example, Chat) or self._style == "text":
+        if isinstance(example, Chat) or example.is_document or self._style == "text":
             return example
         if self._style == "chat":
             return example.as_chat()

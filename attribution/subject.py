@@ -10,9 +10,10 @@ from pydantic import ValidationError
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
 from attribution.config import FINE_TUNING, UNUSED_IN_TRAIN, AttributionRecipe
 from attribution.corpus import Corpus
-from lmbase.data.config import CorpusConfig
+from lmbase.data.config import CorpusConfig, weights_of
 from lmbase.data.rows import fingerprint
-from lmbase.data.splits import hold_out
+from lmbase.data.splits import divide
+from lmbase.data.tables import Wanted
 from lmbase.errors import InputError
 from lmbase.hub import ModelSource, locate_model
 from lmbase.runs import Run, is_run
@@ -48,14 +49,15 @@ class Subject:
             self.trained = kind.model_validate(self.run.record["recipe"])
 
     @property
-    def has_pairs(self) -> bool | None:
-        """None where the rows decide."""
+    def wanted(self) -> Wanted:
         if self.trained:
-            return isinstance(self.trained, BPORecipe)
-        return True if self.recipe.loss else None
+            return "pairs" if isinstance(self.trained, BPORecipe) else "answers"
+        return "pairs" if self.recipe.loss else "either"
 
     def data(self) -> CorpusConfig:
         given, trained = self.recipe.data, self.trained
+        if given and weights_of(given.train) and not (trained and given.train == trained.data.train):
+            raise InputError("`data.train` has a `weight`, which has no effect, as no rows are drawn. Remove it.")
         if trained is None:
             if given is None:
                 raise InputError("`data` is missing. Name the corpus, or set `model` to a training run's folder.")
@@ -115,15 +117,14 @@ class Subject:
         return float(done["steps"] / -(-done["rows"] // batch) if train.max_steps else train.num_train_epochs)
 
     def leave_out_held(self, corpus: Corpus) -> None:
-        """Rows that the run held out taught it nothing."""
+        """Rows that the run held out, or did not draw for its mixture, taught it nothing."""
         if not (self.run and self.trained):
             return
         data, rows = self.trained.data, corpus.ledger.rows
         if fingerprint(rows) == self.run.record["data"]["train"]["fingerprint"]:
             if self._passes < 1:
                 log.warning(f"The run stopped after {self._passes:.0%} of its rows, but all of them are ranked")
-            if data.eval is None:
-                corpus.leave_out(hold_out(rows, data.eval_fraction, data.eval_limit, self.trained.seed)[1])
+            corpus.leave_out(set(rows) - set(divide(rows, data, self.trained.seed)[0]))
         elif corpus.config.train == data.train:
             raise InputError(
                 f"The rows of {corpus.table.source} are not those that {self.run.path} trained on: the file or a "

@@ -19,7 +19,7 @@ from lmbase.chat.calls import open_replies
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.requests import Request
 from lmbase.data.messages import turn
-from prompts import slots
+from lmbase.tasks import slots
 from prompts.cast import Cast
 from prompts.config import DEFAULT_SYSTEM_PROMPT, Settings
 from prompts.lineage import Lineage

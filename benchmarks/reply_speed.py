@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import Request, Sampling
-from prompts.metrics import Label
+from lmbase.tasks.metrics import Label
 
 SYSTEM = (  # 60 tokens of SmolLM2's
     "You are an assistant who sorts short texts by the opinion that they express. Read the whole text "

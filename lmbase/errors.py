@@ -20,6 +20,10 @@ class RowError(InputError):
     """One row cannot be used. It is dropped, and the message is its reason in the ledger."""
 
 
+class LeftOut(RowError):
+    """A row that itself says not to learn from it, such as a tie. It is no fault of the file."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence to append that names the closest choice, or "" if none is close."""
     close = get_close_matches(word.lower(), list(choices), n=1)

@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lmbase.tasks.task import Task
     from prompts.metaspo import MetaSPO
-    from prompts.tasks import Task
 
 __all__ = ["MetaSPO", "Task"]
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from lmbase.data.records import place_of
 from lmbase.errors import InputError
+from lmbase.tasks.grading import Grader, Trial
 from prompts import evidence
 from prompts.config import AFTER, ALLOWANCE, BEFORE
-from prompts.grading import Grader, Trial
 from prompts.lineage import Lineage
 from prompts.proposing import Proposer
 from prompts.search import Search
@@ -36,7 +37,7 @@ class Evaluation:
                 _, graded = tasks.setdefault(task.name, (task.metric, {}))
                 graded[column] = [*graded.get(column, ()), grades]
                 self.answers += [
-                    {"table": name, "column": column, "task": task.name, "line": grade.case.line}
+                    {"table": name, "column": column, "task": task.name, **place_of(grade.case)}
                     | {"messages": trial.messages(grade.case), "reply": grade.reply.text, "answer": grade.answer}
                     | {"targets": list(grade.case.targets), "score": grade.score}
                     for grade in grades

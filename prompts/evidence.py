@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbase.chat.requests import Reply
+from lmbase.tasks.metrics import Floats, Grade, Metric
+from lmbase.tasks.task import identity
 from prompts.config import BEFORE
-from prompts.metrics import Floats, Grade, Metric
 from prompts.splits import CHANCE_OVERLAP
-from prompts.tasks import identity
 
 _RESAMPLES, _AT_ONCE = 2000, 100
 

@@ -8,10 +8,10 @@ from typing import Any
 from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.progress import Progress
 from lmbase.runs import FORMAT_VERSION, REPLIES, SYSTEM_PROMPT, RunWriter
+from lmbase.tasks.task import Task
 from prompts.cast import Cast
 from prompts.config import PromptsRecipe
 from prompts.study import Study
-from prompts.tasks import Task
 
 ROLES = {"model": "base", "optimizer_model": "optimizer", "judge_model": "judge"}
 

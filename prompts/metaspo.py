@@ -11,10 +11,10 @@ from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.requests import ChatFunction
 from lmbase.errors import InputError
 from lmbase.section import SettingError, complaint
+from lmbase.tasks.task import Task
 from prompts.cast import Actor, Cast
 from prompts.config import DEFAULT_SYSTEM_PROMPT, EvaluationConfig, Settings
 from prompts.study import Result, Study
-from prompts.tasks import Task
 
 Model = ChatFunction | str | os.PathLike[str] | Mapping[str, Any]
 

@@ -9,7 +9,7 @@ from functools import partial
 from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Reply
 from lmbase.progress import Progress
-from prompts import slots
+from lmbase.tasks import slots
 from prompts.config import Settings
 from prompts.lineage import Candidate, Lineage
 from prompts.splits import Split

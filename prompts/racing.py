@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from prompts.grading import Grader, Trial
+from lmbase.tasks.grading import Grader, Trial
 from prompts.lineage import Candidate
 
 _FINALISTS = 3

@@ -10,9 +10,9 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from lmbase.tasks.grading import Grader, Trial
 from prompts import plan, racing
 from prompts.config import ALLOWANCE, Settings
-from prompts.grading import Grader, Trial
 from prompts.lineage import Candidate, Lineage
 from prompts.proposing import Proposer
 from prompts.splits import Split

@@ -4,16 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import xxhash
-
-from lmbase.data.accounts import commonest
+from lmbase.data.records import commonest
 from lmbase.errors import InputError
+from lmbase.tasks.metrics import Case
+from lmbase.tasks.task import Task, identity
 from prompts.config import Settings
-from prompts.metrics import Case
-from prompts.tasks import Task, identity
 
 log = logging.getLogger(__name__)
-_LEARN_SHARE, _TEST_SHARE = 1 / 4, 1 / 3
+_LEARN_SHARE = 1 / 4
 # Short texts such as "Very disappointing." turn up in unrelated tasks.
 CHANCE_OVERLAP = 0.1
 
@@ -44,7 +42,7 @@ def split_tasks(
                     f"The unseen task {other.name} shares {shared} of its {len(inputs[other])} inputs with the "
                     f"source task {task.name}, so it is not unseen. Give it other rows, or move it to `source`."
                 )
-    parts = {task: _train_and_test(task, settings) for task in (*source, *unseen)}
+    parts = {task: task.train_and_test(settings.seed, evaluation.rows) for task in (*source, *unseen)}
     reported = {identity(case) for _, test in parts.values() for case in test}
 
     def split(task: Task, is_searched: bool) -> Split:
@@ -72,24 +70,6 @@ def show(split: Split) -> None:
 
 def _inputs(task: Task) -> set[tuple[str, ...]]:
     return {identity(case) for part in task.parts.values() for case in part.cases}
-
-
-def _train_and_test(task: Task, settings: Settings) -> tuple[list[Case], list[Case]]:
-    def shuffled(part: str) -> list[Case]:
-        """By a hash of the input, so that tasks on the same texts hold out the same ones."""
-        cases = task.parts[part].cases if part in task.parts else []
-        return sorted(
-            cases, key=lambda case: xxhash.xxh3_64_digest(ascii((settings.seed, identity(case))).encode())
-        )
-
-    train, test = shuffled("train"), shuffled("test")
-    if not test:  # The same third with and without a search, so that their scores can be compared.
-        held = round(len(train) * _TEST_SHARE)
-        train, test = train[held:], train[:held]
-    test = test[: settings.evaluation.rows]
-    if len(test) < 2:
-        raise InputError(f"Task {task.name} has {len(test)} rows to test on, and needs at least 2. Add rows.")
-    return train, test
 
 
 def _learn_and_select(

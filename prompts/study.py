@@ -11,15 +11,15 @@ from typing import Any
 from lmbase.chat.calls import Caller, open_replies
 from lmbase.errors import InputError
 from lmbase.progress import Progress
+from lmbase.tasks.grading import Grader, Trial
+from lmbase.tasks.metrics import Case
+from lmbase.tasks.task import Task
 from prompts import evaluation, evidence, plan, splits
 from prompts.cast import Cast
 from prompts.config import AFTER, BEFORE, Settings
-from prompts.grading import Grader, Trial
 from prompts.lineage import Lineage
-from prompts.metrics import Case
 from prompts.proposing import Proposer
 from prompts.search import Search
-from prompts.tasks import Task
 from prompts.writers import FullWriter, GuidedWriter
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 
 from lmbase.chat.requests import Reply, Request, Stop
 from lmbase.data.messages import turn
-from prompts import slots
+from lmbase.tasks import slots
+from lmbase.tasks.metrics import Case, Grade
+from lmbase.tasks.quoting import free_tag, quoted
+from lmbase.tasks.task import Task
 from prompts.lineage import Candidate
-from prompts.metrics import Case, Grade
-from prompts.quoting import free_tag, quoted
-from prompts.tasks import Task
 
 
 class Failure(NamedTuple):

@@ -64,7 +64,7 @@ def _attribution(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
     keys = {"revision": "model", "encoder_revision": "encoder"}
     recipe = recipe.model_copy(update={key: _revision(recipe, name, key, earlier) for key, name in keys.items()})
     subject = Subject(recipe)
-    reading = read_corpus(_pinned_data(subject.data(), earlier), pairs=subject.has_pairs)
+    reading = read_corpus(_pinned_data(subject.data(), earlier), subject.wanted)
 
     from attribution import cost, job
     from attribution.setup import Setup
@@ -98,16 +98,23 @@ def _revision(recipe: AnyRecipe, name: str, key: str, earlier: Mapping[str, Any]
 
 def _pinned_data(data: Data, earlier: Mapping[str, Any]) -> Data:
     """Hub data at one commit: the earlier run's, if the recipe names none."""
-    pinned = {}
+    pinned: dict[str, Any] = {}
     for name, split in (("train", "train"), ("eval", "test")):
-        if (source := getattr(data, name, None)) is None:
-            continue
-        if isinstance(source, str) and not Path(source).is_absolute():
-            source = HubData(dataset=source) if "/" in source else str(Path(source).resolve())
-        if isinstance(source, HubData):
-            before = earlier.get("data", {}).get(name)
-            is_same = isinstance(before, dict) and before["dataset"] == source.dataset
-            revision = source.revision or (before.get("revision") if is_same else None)
-            source = pin_dataset(source.model_copy(update={"split": source.split or split, "revision": revision}))
-        pinned[name] = source
+        source, before = getattr(data, name, None), earlier.get("data", {}).get(name)
+        if isinstance(source, list):
+            pinned[name] = [_pinned(part, split, before) for part in source]
+        elif isinstance(source, str) and not Path(source).is_absolute():
+            pinned[name] = (
+                _pinned(HubData(dataset=source), split, before) if "/" in source else str(Path(source).resolve())
+            )
+        elif isinstance(source, HubData):
+            pinned[name] = _pinned(source, split, before)
     return data.model_copy(update=pinned)
+
+
+def _pinned(source: HubData, split: str, before: Any) -> HubData:
+    if Path(source.dataset).is_absolute():  # In a list it is read as a file, and otherwise by `datasets`.
+        return source
+    known = (part for part in (before if isinstance(before, list) else [before]) if isinstance(part, dict))
+    revision = source.revision or next((p.get("revision") for p in known if p["dataset"] == source.dataset), None)
+    return pin_dataset(source.model_copy(update={"split": source.split or split, "revision": revision}))

@@ -18,7 +18,7 @@ from trimtab.yaml_text import Key
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|xlsx?|gz|arrow|jinja|j2)", re.IGNORECASE)
+_FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|xlsx?|gz|arrow|jinja|j2)", re.IGNORECASE)
 
 
 def load_recipe(source: RecipeSource, overrides: Overrides | None = None) -> AnyRecipe:
@@ -125,6 +125,8 @@ def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tup
     if not isinstance(data, dict) or data.get("base_url"):  # A served model's name is the server's affair.
         return
     for name, field in section.model_fields.items():
+        if isinstance(data.get(name), list) and (inner := section_in(field)) and "dataset" in inner.model_fields:
+            data[name] = [{"dataset": item} if isinstance(item, str) else item for item in data[name]]
         if isinstance(data.get(name), str):
             yield from ((data, (*prefix, name), mark) for mark in field.metadata if isinstance(mark, Place))
         elif inner := section_in(field):

@@ -60,6 +60,8 @@ def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], wei
         before, after = record["data"].get(name, {}), data.get(name, {})
         if before.get("fingerprint") != after.get("fingerprint"):
             changes.append(f"data.{name}: the rows changed; were {_describe(before)}, are {_describe(after)}")
+        elif _drawn(before) != _drawn(after):
+            changes.append(f"data.{name}: the mixture drew {_drawn(before)}, and draws {_drawn(after)}")
     if changes:
         state = "a finished" if run.status == "finished" else "an unfinished"
         raise InputError(
@@ -75,6 +77,10 @@ def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             value = {str(index): item for index, item in enumerate(value)}
         if not any(fnmatchcase(prefix + name, free) for free in _FREE):
             yield from (_flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])
+
+
+def _drawn(ledger: Mapping[str, Any]) -> str:
+    return " + ".join(str(part["drawn"]) for part in ledger.get("mixture", ())) or "each row once"
 
 
 def _describe(ledger: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The tasks, and the keys that their recipes have."""
 
 from collections.abc import Iterator
-from typing import get_args
+from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
@@ -28,8 +28,14 @@ def keys_of(section: type[Section], prefix: Key = ()) -> Iterator[tuple[Key, Fie
 
 
 def section_in(field: FieldInfo) -> type[Section] | None:
-    kinds = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+    return next(_sections(field.annotation), None)
+
+
+def _sections(kind: Any) -> Iterator[type[Section]]:
+    if isinstance(kind, type) and issubclass(kind, Section):
+        yield kind
+    for inner in get_args(kind):
+        yield from _sections(inner)
 
 
 def unnumbered(key: Key) -> Key:

@@ -1,13 +1,14 @@
 """The layouts that rows come in. A new one is a function and an entry in `LAYOUTS`."""
 
-import json
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from lmbase.data import candidates
 from lmbase.data.messages import (
+    MAX_TURNS,
+    THINKING,
     Chat,
     Example,
     Text,
@@ -15,21 +16,42 @@ from lmbase.data.messages import (
     is_learned,
     is_transcript,
     split_transcript,
+    structure,
     to_turns,
     turn,
-    without_nulls,
 )
-from lmbase.data.readers import Record
-from lmbase.errors import InputError, RowError, suggest
+from lmbase.errors import RowError
 
 Fields = Mapping[str, Any]
+# Other names for a field, which count where a row lacks Trimtab's own.
+ALIASES = {
+    "messages": ("conversations", "conversation"),
+    "instruction": ("question",),
+    "input": ("context",),
+    "completion": ("response", "answer"),
+    "output": ("response", "answer"),
+    "chosen": ("preferred_output", "chosen_messages", "chosen_response"),
+    "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
+    "system": ("system_prompt",),
+    "tools": ("functions",),
+    "thinking": ("reasoning_content",),
+    "candidates": ("responses", "completions", "generations", "answers", "outputs"),
+    "scores": ("ratings", "rewards"),
+}
+CONTEXT = ("system", "tools", "chat_template_kwargs")
+UNANSWERED = "?"
 
 
 class Layout(NamedTuple):
     name: str
     needs: tuple[str, ...]
     convert: Callable[[Fields], Example]
-    pairs: bool
+    answers: int  # 2 for a pair, and 0 for a prompt alone
+    takes: tuple[str, ...] = ()  # besides `CONTEXT`
+    test: Callable[[Fields], bool] = lambda row: True
+
+    def fits(self, row: Fields) -> bool:
+        return all(name in row for name in self.needs) and self.test(row)
 
 
 def _text(value: Any, name: str) -> str:
@@ -83,111 +105,122 @@ def _conversation(turns: Turns) -> Chat:
     return Chat(turns[: spoken[-1]], ([turns[spoken[-1]]],), learn_history=True)
 
 
-def _alpaca(row: Fields, *names: str) -> Chat:
-    if row.get("history"):
-        raise RowError("`history` is not read; write such rows as `messages`")
+def _messages(row: Fields) -> Turns:
+    return to_turns(structure(row, "messages", list) if isinstance(row["messages"], str) else row["messages"])
+
+
+def _is_open(row: Fields) -> bool:
+    """Whether `messages` stops where an answer is due."""
+    try:
+        return all(message["role"] != "assistant" for message in _messages(row)[-1:])
+    except RowError:
+        return True
+
+
+def _continued(row: Fields, *names: str) -> Chat:
+    return Chat(_messages(row), tuple(_turns(row, name, "assistant") for name in names))
+
+
+def _alpaca(row: Fields, *names: str) -> Example:
+    history = structure(row, "history", list)
+    if 2 * len(history) > MAX_TURNS or not all(isinstance(past, list) and len(past) == 2 for past in history):
+        raise RowError(f"`history` is not a list of up to {MAX_TURNS // 2} [question, answer] lists")
+    roles = ("user", "assistant")
+    past = [turn(role, _text(said, "history")) for pair in history for role, said in zip(roles, pair, strict=True)]
     parts = (_text(row.get(name, ""), name) for name in ("instruction", "input"))
-    request = "\n\n".join(part for part in parts if part.strip())
-    return Chat([turn("user", request)], tuple([turn("assistant", _text(row[n], n))] for n in names))
+    request = turn("user", "\n\n".join(part for part in parts if part.strip()))
+    answers = tuple(_turns(row, name, "assistant") for name in names)
+    if any(answer and answer[0]["role"] != "assistant" for answer in answers):
+        return _explicit({**row, "prompt": [*past, request]}, *names)
+    return Chat([*past, request], answers, learn_history=bool(past) and names == ("output",))
 
 
-_PAIR = ("chosen", "rejected")
-# The first that fits wins. SFT falls back on the chosen side of pairs, so those come last.
+def _is_ranked(row: Fields) -> bool:
+    return isinstance(row["output"], list) and all(isinstance(output, str) for output in row["output"])
+
+
+def _ranked(row: Fields) -> Example:
+    if not _is_ranked(row) or not row["output"]:
+        raise RowError("`output` is not a list of answers")
+    return _alpaca({**row, "chosen": row["output"][0], "rejected": row["output"][-1]}, *_PAIR)
+
+
+def _judged(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
+    return lambda row: convert({**row, **dict(zip(_PAIR, candidates.best_and_worst(row), strict=True))}, *_PAIR)
+
+
+def _unanswered(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
+    """With a stand-in for the answer, so that the prompt is rendered like any other."""
+    return lambda row: convert({**row, "completion": UNANSWERED}, "completion")
+
+
+def _document(row: Fields) -> Text:
+    return Text("", (_text(row["text"], "text"),), is_request=False, is_document=True)
+
+
+_PAIR, _ALPACA, _MERITS = ("chosen", "rejected"), ("input", "history"), candidates.MERITS
+# The first that fits wins. SFT falls back on the better side of a pair, so most of those come late.
 LAYOUTS = (
-    Layout("prompt and completion", ("prompt", "completion"), lambda r: _explicit(r, "completion"), False),
-    Layout("messages", ("messages",), lambda r: _conversation(to_turns(r["messages"])), False),
-    Layout("Alpaca", ("instruction", "output"), lambda r: _alpaca(r, "output"), False),
-    Layout("explicit-prompt pairs", ("prompt", *_PAIR), lambda r: _explicit(r, *_PAIR), True),
-    Layout("Alpaca pairs", ("instruction", *_PAIR), lambda r: _alpaca(r, *_PAIR), True),
-    Layout("implicit-prompt pairs", _PAIR, _implicit, True),
+    Layout(
+        "prompt and completion", ("prompt", "completion"), lambda r: _explicit(r, "completion"), 1, ("thinking",)
+    ),
+    Layout("messages and a pair", ("messages", *_PAIR), lambda r: _continued(r, *_PAIR), 2, (), _is_open),
+    Layout(
+        "messages and a completion",
+        ("messages", "completion"),
+        lambda r: _continued(r, "completion"),
+        1,
+        ("thinking",),
+        _is_open,
+    ),
+    Layout("messages", ("messages",), lambda r: _conversation(_messages(r)), 1),
+    Layout("Alpaca with ranked outputs", ("instruction", "output"), _ranked, 2, _ALPACA, _is_ranked),
+    Layout("Alpaca", ("instruction", "output"), lambda r: _alpaca(r, "output"), 1, (*_ALPACA, "thinking")),
+    Layout("explicit-prompt pairs", ("prompt", *_PAIR), lambda r: _explicit(r, *_PAIR), 2),
+    Layout("Alpaca pairs", ("instruction", *_PAIR), lambda r: _alpaca(r, *_PAIR), 2, _ALPACA),
+    Layout("implicit-prompt pairs", _PAIR, _implicit, 2),
+    Layout("candidates", ("prompt", "candidates"), _judged(_explicit), 2, _MERITS, candidates.are_judged),
+    Layout(
+        "Alpaca with candidates",
+        ("instruction", "candidates"),
+        _judged(_alpaca),
+        2,
+        _ALPACA + _MERITS,
+        candidates.are_judged,
+    ),
+    Layout("plain text", ("text",), _document, 1),
 )
-_SAMPLE = 100
+# For a task that has the model write the answers.
+PROMPTS = (
+    Layout("messages alone", ("messages",), _unanswered(_continued), 0, (), _is_open),
+    Layout("prompts alone", ("prompt",), _unanswered(_explicit), 0),
+    Layout("instructions alone", ("instruction",), _unanswered(_alpaca), 0, _ALPACA),
+)
 
 
-class Table:
-    """Records with their layout recognised; `example` converts one of them."""
-
-    def __init__(self, source: str, records: Sequence[Record], columns: Mapping[Any, str], *, pairs: bool):
-        self.source, self.records, self.pairs = source, records, pairs
-        self._renames = {field_key(theirs): ours for ours, theirs in columns.items()}
-        rows = [record.fields for record in records[:_SAMPLE] if isinstance(record.fields, dict)]
-        found = list(dict.fromkeys(name for row in rows for name in row))
-        listed = ", ".join(map(repr, found[:20])) or "none"
-        for theirs in self._renames.keys() - set(map(field_key, found)):
-            raise InputError(
-                f"`data.columns` names {theirs!r}, but the fields of {source} are: {listed}."
-                + suggest(theirs, found)
-            )
-        usable = [layout for layout in LAYOUTS if layout.pairs or not pairs]
-        fits = Counter(self._first_fit(usable, self._fields(row)) for row in rows)
-        del fits[None]
-        if not fits:
-            raise InputError(
-                f"{source} is in no layout that this task reads. Its fields are: {listed}. It needs "
-                + ", or ".join(" + ".join(layout.needs) for layout in usable)
-                + ". Name yours in `data.columns`, as in {prompt: question}."
-            )
-        self.layout = next(layout for layout, _ in fits.most_common(1) if layout)
-        for ours in set(columns) - {*self.layout.needs, "system"}:
-            if not (ours == "input" and "instruction" in self.layout.needs):
-                raise InputError(
-                    f"`data.columns.{ours}` has no effect: {source} is read as {self.layout.name} "
-                    f"({' + '.join(self.layout.needs)}). Remove it, or name the other fields of its layout."
-                )
-
-    @staticmethod
-    def _first_fit(layouts: list[Layout], row: Fields) -> Layout | None:
-        return next((layout for layout in layouts if all(name in row for name in layout.needs)), None)
-
-    def _fields(self, raw: dict[str, Any]) -> Fields:
-        row = {field_key(name): value for name, value in raw.items() if value is not None}
-        taken = set(self._renames.values())
-        return {self._renames.get(k, k): v for k, v in row.items() if k in self._renames or k not in taken}
-
-    def example(self, record: Record) -> Example:
-        if not isinstance(record.fields, dict):
-            raise RowError("the row is not an object with named fields")
-        row = self._fields(record.fields)
-        for name in self.layout.needs:
-            if name not in row:
-                raise RowError(f"`{name}` is missing")
-        if row.get("image") or row.get("images"):
-            raise RowError("the row has images, and Trimtab trains on text only")
-        if str(row.get("label")).lower() == "false" and not self.layout.pairs:
-            raise RowError("`label` marks the answer as a bad one")
-        example = self.layout.convert(row)
-        if not self.pairs:
-            example = replace(example, answers=example.answers[:1])  # type: ignore[arg-type]
-        return _with_context(example, row)
-
-
-def field_key(name: str) -> str:
-    return name.strip().lower()
-
-
-def _with_context(example: Example, row: Fields) -> Example:
-    """Adds the fields that any layout may have: `system`, `tools` and `chat_template_kwargs`."""
+def with_context(example: Example, row: Fields, layout: Layout) -> Example:
+    """Adds the fields of `CONTEXT`, and the answer's thinking."""
+    thinking = _text(row.get("thinking", ""), "thinking").strip() if "thinking" in layout.takes else ""
     system = _text(row.get("system", ""), "system")
-    arguments = _structure(row, "chat_template_kwargs", dict)
-    if tools := _structure(row, "tools", list):
-        arguments["tools"] = tools
-    if not system.strip() and not arguments:
+    arguments = structure(row, "chat_template_kwargs", dict)
+    if tools := structure(row, "tools", list):
+        arguments["tools"] = [_tool(tool) for tool in tools]
+    if not system.strip() and not arguments and not thinking:
         return example
+    if isinstance(example, Text) and example.is_document:
+        raise RowError("plain text cannot have a system prompt or tools")
     chat = example.as_chat() if isinstance(example, Text) else example
-    prompt = chat.prompt
+    prompt, answers = chat.prompt, chat.answers
     if system.strip() and prompt[:1] != [turn("system", system)]:
         if prompt and prompt[0]["role"] == "system":
             raise RowError("`system` differs from the conversation's own system message")
         prompt = [turn("system", system), *prompt]
-    return replace(chat, prompt=prompt, template_arguments=arguments)
+    if thinking and answers[0]:
+        answers = ([*answers[0][:-1], answers[0][-1] | {THINKING: thinking}],)
+    return replace(chat, prompt=prompt, answers=answers, template_arguments=arguments)
 
 
-def _structure(row: Fields, name: str, kind: type) -> Any:
-    value = row.get(name) or kind()
-    try:
-        value = json.loads(value) if isinstance(value, str) else without_nulls(value)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise RowError(f"`{name}` is not valid JSON") from error
-    if not isinstance(value, kind):
-        raise RowError(f"`{name}` is not a {kind.__name__}")
-    return value
+def _tool(tool: Any) -> Any:
+    """ShareGPT gives the bare function, and templates expect it wrapped."""
+    is_bare = isinstance(tool, dict) and "name" in tool and "function" not in tool
+    return {"type": "function", "function": tool} if is_bare else tool

@@ -1,14 +1,14 @@
 """Renders a table, and accounts for every row in it: kept, cut or dropped, with line and reason."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from lmbase.data.accounts import Entry, commonest
-from lmbase.data.layouts import Table
 from lmbase.data.messages import Chat, Example
+from lmbase.data.records import Entry, commonest, where
 from lmbase.data.rows import Row
-from lmbase.errors import InputError, RowError
+from lmbase.data.tables import Table
+from lmbase.errors import InputError, LeftOut, RowError
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ class Renders(Protocol):
 class Ledger:
     source: str
     layout: str
+    unread: list[str]  # fields
     rows: list[Row] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)  # each row's place among those read, from 0
     cut: list[Entry] = field(default_factory=list)
@@ -37,11 +38,12 @@ class Ledger:
         return {
             "source": self.source,
             "layout": self.layout,
+            "unread_fields": self.unread,
             "read": self.read,
             "kept": len(self.rows),
             "truncated": len(self.cut),
-            "cut": [entry._asdict() for entry in self.cut],
-            "dropped": [entry._asdict() for entry in self.dropped],
+            "cut": [entry.as_json() for entry in self.cut],
+            "dropped": [entry.as_json() for entry in self.dropped],
         }
 
     def show(self) -> None:
@@ -49,30 +51,34 @@ class Ledger:
             logging.WARNING if self.cut or self.dropped else logging.INFO,
             f"{self.source} ({self.layout}): {self.read} rows read, {len(self.rows)} kept "
             f"({len(self.cut)} of them cut), {len(self.dropped)} dropped"
+            + (f"\n  fields not read: {', '.join(self.unread[:20])}" if self.unread else "")
             + commonest(self.dropped)
-            + "".join(f"\n  cut line {line}: {reason}" for line, reason in self.cut[:3]),
+            + "".join(f"\n  cut {where(entry)}: {entry.reason}" for entry in self.cut[:3]),
         )
 
 
 def render_table(table: Table, renderer: Renders, max_dropped: float) -> Ledger:
-    chosen_only = table.layout.pairs and not table.pairs
-    ledger = Ledger(table.source, table.layout.name + (", chosen side" if chosen_only else ""))
+    ledger = Ledger(table.source, table.layout, table.unread)
+    faults: list[Entry] = []
     for number, record in enumerate(table.records):
         try:
             example = renderer.as_rendered(table.example(record))
             row, cuts = renderer.render(record.line, example)
         except RowError as error:
-            ledger.dropped.append(Entry(record.line, str(error)))
+            ledger.dropped.append(Entry(record.line, str(error), record.file))
+            faults += [] if isinstance(error, LeftOut) else ledger.dropped[-1:]
             continue
-        ledger.rows.append(row)
+        ledger.rows.append(replace(row, file=record.file) if record.file else row)
         ledger.numbers.append(number)
         ledger.uses_template |= isinstance(example, Chat)
         if cuts:
-            ledger.cut.append(Entry(record.line, " and ".join(cuts)))
-    if not ledger.rows or len(ledger.dropped) > max_dropped * ledger.read:
+            ledger.cut.append(Entry(record.line, " and ".join(cuts), record.file))
+    if not ledger.rows or len(faults) > max_dropped * ledger.read:
+        fields = ", ".join(map(repr, table.fields[:20]))
         raise InputError(
             f"{table.source}: {len(ledger.dropped)} of {ledger.read} rows cannot be used."
             + commonest(ledger.dropped)
-            + ("\nMend them, or raise `max_dropped` to train on the rest." if ledger.rows else "")
+            + f"\nIts fields are {fields}, read as {table.layout}. Mend the rows, "
+            + ("or raise `max_dropped` to go on with the rest." if ledger.rows else "or set `data.columns`.")
         )
     return ledger

@@ -1,9 +1,14 @@
 """The one form that every layout is turned into: a prompt and its answers, as turns or as text."""
 
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import xxhash
+
+from lmbase.data.records import field_key
 from lmbase.errors import RowError
 
 Message = dict[str, Any]  # `role` and `content`, and whatever else the chat template reads
@@ -20,8 +25,15 @@ ROLES = {
     "gpt": "assistant",
     "model": "assistant",
     "bot": "assistant",
+    "function_call": "assistant",
     "tool": "tool",
+    "function": "tool",
+    "observation": "tool",
+    "ipython": "tool",
 }
+THINKING = "reasoning_content"
+_KEYS = {"from": "role", "value": "content", "loss_weight": "weight", "thinking": THINKING, "reasoning": THINKING}
+_TEXT_PARTS, _THINKING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _LAST_SPEAKER = "\n\nAssistant:"
 
@@ -39,6 +51,7 @@ class Text:
     prompt: str
     answers: tuple[str, ...]
     is_request: bool = True  # False where the answers merely continue the prompt's sentence
+    is_document: bool = False  # text to learn from its first token on, with no prompt
 
     @property
     def is_transcript(self) -> bool:
@@ -75,16 +88,88 @@ def to_turns(value: Any) -> Turns:
 
 
 def _message(raw: dict[str, Any]) -> Message:
-    message = {key.lower(): value for key, value in without_nulls(raw).items()}
-    role = message.pop("role", None) or message.pop("from", None)
-    content = message.pop("content", None) or message.pop("value", "")
-    if (known := ROLES.get(str(role).strip().lower())) is None:
-        raise RowError(f"a message has the unknown role {role!r}" if role else "a message has no `role`")
-    if not isinstance(content, str):
-        raise RowError(f"a message's content is a {type(content).__name__}, not text")
-    if not message.get("tool_calls"):
-        message.pop("tool_calls", None)  # Templates test for the key, not for its being empty.
-    return turn(known, content) | message
+    if len(raw) == 2 and raw.get("role") in ("user", "assistant") and type(raw.get("content")) is str:
+        return turn(raw["role"], raw["content"])
+    given = {field_key(key): value for key, value in without_nulls(raw).items()}
+    message = {_KEYS.get(key, key): value for key, value in given.items() if _KEYS.get(key) not in given}
+    said_by, content = field_key(str(message.pop("role", ""))), message.pop("content", "")
+    if (role := ROLES.get(said_by)) is None:
+        raise RowError(f"a message has the unknown role {said_by!r}" if said_by else "a message has no `role`")
+    calls = _listed(message.pop("tool_calls", [])) + _listed(message.pop("function_call", []))
+    thinking = message.pop(THINKING, "")
+    if said_by == "function_call":
+        content, calls = "", calls + _listed(content)
+    elif role == "tool" and not isinstance(content, str) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list | dict):
+        content, thought, called = _from_parts(_listed(content))
+        thinking, calls = thinking or thought, calls + called
+    if not isinstance(content, str) or not isinstance(thinking, str):
+        raise RowError("a message's content is not text")
+    if (weight := message.pop("weight", 1)) not in (0, 1):
+        raise RowError(f"a message has the weight {weight!r:.20}, and only 0 and 1 are understood")
+    # Templates test for these keys, not for their being empty.
+    extras = {THINKING: thinking.strip(), "tool_calls": list(map(_call, calls))}
+    message |= {key: value for key, value in extras.items() if value}
+    return turn(role, content) | message | ({"weight": 0} if role == "assistant" and not weight else {})
+
+
+def _listed(value: Any) -> list[Any]:
+    value = _parsed(value, "a tool call") if value else []
+    return value if isinstance(value, list) else [value]
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(isinstance(p, dict) and p.get("type") in _TEXT_PARTS for p in content)
+
+
+def _from_parts(parts: list[Any]) -> tuple[str, str, list[Any]]:
+    """Typed content, as its text, its thinking and its tool calls."""
+    text, thinking, calls = "", "", []
+    for part in parts:
+        given = {"type": "text", "text": part} if isinstance(part, str) else part
+        fields = {field_key(key): value for key, value in given.items()} if isinstance(given, dict) else {}
+        kind = field_key(str(fields.get("type")))
+        value = next((fields[key] for key in ("text", "value", kind) if key in fields), None)
+        if kind == "tool_call":
+            calls += _listed(value)
+        elif kind not in _TEXT_PARTS + _THINKING_PARTS or not isinstance(value, str):
+            raise RowError(f"a message has a part of type {kind!r:.30} that is not text")
+        elif kind in _THINKING_PARTS:
+            thinking += value
+        else:
+            text += value
+    return text, thinking, calls
+
+
+def _call(raw: Any) -> dict[str, Any]:
+    """As chat templates take it. OpenAI's arguments are JSON text, which a template would quote once more."""
+    function = raw.get("function", raw) if isinstance(raw, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError("a tool call has no `name`")
+    arguments = function.get("arguments", function.get("parameters")) or {}
+    arguments = _parsed(arguments, "a tool call's `arguments`") if isinstance(arguments, str) else arguments
+    call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    return call | ({"id": raw["id"]} if "id" in raw else {})
+
+
+def _parsed(value: Any, name: str) -> Any:
+    """A spreadsheet's cell, and some layouts, hold a structure as JSON text."""
+    if not isinstance(value, str):
+        return without_nulls(value)
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"{name} is not valid JSON") from error
+    without_nulls(parsed)  # for its limit on nesting
+    return parsed
+
+
+def structure(row: Mapping[str, Any], name: str, kind: type) -> Any:
+    value = _parsed(row.get(name) or kind(), f"`{name}`")
+    if not isinstance(value, kind):
+        raise RowError(f"`{name}` is not a {kind.__name__}")
+    return value
 
 
 def without_nulls(value: Any, depth: int = 0) -> Any:
@@ -96,6 +181,14 @@ def without_nulls(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list):
         return [without_nulls(item, depth + 1) for item in value]
     return value
+
+
+def identity(example: Example) -> str:
+    """The same for the same words, whatever the layout or the tokenizer. A rejected answer adds a second part."""
+    chat = example.as_chat() if isinstance(example, Text) else example
+    sides = (chat.prompt + chat.answers[0], *chat.answers[1:])
+    said = ([(m["role"], m["content"].strip(), m.get("tool_calls")) for m in turns] for turns in sides)
+    return "-".join(xxhash.xxh3_64_hexdigest(ascii(side).encode()) for side in said)
 
 
 def is_transcript(text: str) -> bool:

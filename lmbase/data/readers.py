@@ -1,55 +1,58 @@
-"""Files and hub data sets, read as records that know their line.
+"""One file or hub data set, as each row's line and fields.
 
 Text formats do not pass through Arrow, which would retype `007` and give every tool the parameters of
 every other.
 """
 
-import csv
+import gzip
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TextIO
 
+from lmbase.data import sheets
 from lmbase.data.config import HubData
-from lmbase.errors import InputError, first_line, suggest
+from lmbase.data.records import MAX_ROW_CHARACTERS
+from lmbase.data.sheets import Rows
+from lmbase.errors import InputError, first_line
 
-MAX_ROW_CHARACTERS = 4_000_000
-MAX_TITLE_ROWS = 10
-
-
-class Record(NamedTuple):
-    line: int  # Where the row starts, from 1. Parquet files and hub data sets count rows.
-    fields: Any
+MAX_ARRAY_CHARACTERS = 1_000_000_000
+_BINARY = (".parquet", ".xlsx")
 
 
-def read(source: str | HubData, limit: int | None = None) -> list[Record]:
-    """The first `limit` rows of a source. Blank rows are not rows."""
-    if rows := list(islice(stream(source), limit)):
-        return rows
-    raise InputError(f"{name_of(source)} has no rows. Add some, or name another file.")
+def suffix_of(path: Path) -> str:
+    """The format, inside any gzip."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def stream(source: str | HubData) -> Iterator[Record]:
-    return _hub(source) if isinstance(source, HubData) else _file(Path(source))
+def is_zipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
 
 
-def name_of(source: str | HubData) -> str:
-    return f"{source.dataset} ({source.split})" if isinstance(source, HubData) else source
+def reader_of(path: Path) -> Callable[[Path], Rows] | None:
+    return None if is_zipped(path) and suffix_of(path) in _BINARY else READERS.get(suffix_of(path))
 
 
-def _file(path: Path) -> Iterator[Record]:
-    if not path.exists():
-        beside = [entry.name for entry in path.parent.glob("*")]
-        raise InputError(f"The data file {path} does not exist.{suggest(path.name, beside)}")
-    if path.is_dir() or path.suffix.lower() not in READERS:
-        raise InputError(f"{path} is not a file that Trimtab reads. Give one of: {', '.join(READERS)}.")
+def open_text(path: Path, encoding: str = "utf-8-sig", newline: str | None = None) -> TextIO:
+    if is_zipped(path):
+        return gzip.open(path, "rt", encoding=encoding, newline=newline)
+    return path.open(encoding=encoding, newline=newline)
+
+
+def read_file(path: Path) -> Rows:
+    if not (reader := reader_of(path)):
+        raise InputError(
+            f"{path} is not a file that Trimtab reads. Give one of: {', '.join(READERS)}; text may also be in .gz."
+        )
     try:
-        yield from READERS[path.suffix.lower()](path)
+        yield from reader(path)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file: {first_line(error)}.") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or first_line(error)}.") from error
 
@@ -66,29 +69,32 @@ def _broken_json(path: Path, line: int, error: ValueError | RecursionError) -> I
     return InputError(f"{path}, line {line}: not valid JSON ({problem}). Mend or remove that row.")
 
 
-def _lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise _too_long(path, number)
-        yield line
+def _lines(path: Path, newline: str | None = None) -> Iterator[str]:
+    with open_text(path, newline=newline) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise _too_long(path, number)
+            yield line
 
 
-def _jsonl(path: Path) -> Iterator[Record]:
-    with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(_lines(file, path), 1):
-            if line.strip() == "[":
-                raise InputError(f"{path} holds a JSON array, not one row a line. Rename it to end in .json.")
-            if line.strip():
-                try:
-                    yield Record(number, json.loads(line.rstrip()))
-                except (ValueError, RecursionError) as error:
-                    raise _broken_json(path, number, error) from error
+def _jsonl(path: Path) -> Rows:
+    for number, line in enumerate(_lines(path), 1):
+        if line.strip() == "[":
+            raise InputError(f"{path} holds a JSON array, not one row a line. Rename it to end in .json.")
+        if line.strip():
+            try:
+                yield number, json.loads(line.rstrip())
+            except (ValueError, RecursionError) as error:
+                raise _broken_json(path, number, error) from error
 
 
-def _json(path: Path) -> Iterator[Record]:
+def _json(path: Path) -> Rows:
     """An array of rows, or one row after another, which is what `Dataset.to_json` writes."""
-    text = path.read_text(encoding="utf-8-sig").rstrip()
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
+    with open_text(path) as file:
+        text = file.read(MAX_ARRAY_CHARACTERS + 1)
+    if len(text) > MAX_ARRAY_CHARACTERS:
+        raise InputError(f"{path} is over {MAX_ARRAY_CHARACTERS:,} characters. Save it as JSONL, a row a line.")
+    text, decoder, gap = text.rstrip(), json.JSONDecoder(), re.compile(r"[\s,]*")
     start, stop = 0, len(text)
     if opening := re.match(r"\s*\[", text):
         if not text.endswith("]"):
@@ -104,78 +110,66 @@ def _json(path: Path) -> Iterator[Record]:
             raise _broken_json(path, getattr(error, "lineno", line), error) from error
         if start - counted > MAX_ROW_CHARACTERS:
             raise _too_long(path, line)
-        yield Record(line, fields)
+        yield line, fields
 
 
-def _csv(path: Path) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        lines = _lines(file, path)
-        skipped, delimiter, header = _csv_header(lines, path)
-        # A space that starts a cell is text, unless the header too is typed as `prompt, completion`.
-        spaced = all(name.startswith(" ") for name in header[1:])
-        header = [name.strip().strip('"') for name in header]
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
-        line = skipped + 1
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise csv.Error(f"{len(cells)} cells under {len(header)} column names")
-                if any(cell.strip() for cell in cells):
-                    texts = (cell.replace("\r\n", "\n") for cell in cells)
-                    yield Record(line, {name: text for name, text in zip(header, texts, strict=False) if name})
-                line = skipped + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {line}: not valid CSV ({error}). Put a cell that holds {delimiter!r}, a quote "
-                "or a line break in double quotes, and double the quotes inside it."
-            ) from error
+def _delimited(path: Path) -> Rows:
+    return sheets.delimited(_lines(path, newline=""), path)
 
 
-def _csv_header(lines: Iterator[str], path: Path) -> tuple[int, str, list[str]]:
-    """Reads up to the header and returns its line, its delimiter and its names.
-
-    A line with one cell is a title, unless it names the only column that a judged task needs.
-    """
-    for number, line in enumerate(islice(lines, MAX_TITLE_ROWS + 1), 1):
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in ",;\t|"}
-        delimiter = max(splits, key=lambda mark: len(splits[mark]))
-        header = splits[delimiter]
-        names = [name.strip().lower() for name in header if name.strip()]
-        if len(names) >= 2 or names in (["input"], ["question"], ["prompt"], ["text"]):
-            if len(set(names)) < len(names):
-                raise InputError(f"{path}, line {number}: two columns have the same name. Rename one.")
-            return number, delimiter, header
-    raise InputError(f"{path} has no header. Start it with the column names, such as `prompt,completion`.")
+def _text_lines(path: Path) -> Rows:
+    return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(_lines(path), 1) if line.strip())
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _document(path: Path) -> Rows:
+    with open_text(path) as file:
+        text = file.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise _too_long(path, 1)
+    if text.strip():
+        yield 1, {"text": text.strip("\n")}
+
+
+def _parquet(path: Path) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (row for batch in file.iter_batches(1024) for row in batch.to_pylist())
-            yield from (Record(number, row) for number, row in enumerate(rows, 1))
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            yield from _bounded(enumerate(rows, 1), path)
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
 
 
-def _hub(source: HubData) -> Iterator[Record]:
+def read_hub(source: HubData) -> Rows:
     from datasets import load_dataset
     from datasets.exceptions import DatasetsError
 
     try:
         rows = load_dataset(source.dataset, source.config, split=source.split, revision=source.revision)
     except (OSError, ValueError, RuntimeError, DatasetsError) as error:
-        raise InputError(f"The hub data set {name_of(source)} did not load: {first_line(error)}") from error
-    yield from (Record(number, row) for number, row in enumerate(rows, 1))
+        raise InputError(
+            f"The hub data set {source.dataset} ({source.split}) did not load: {first_line(error)}"
+        ) from error
+    yield from _bounded(enumerate(rows, 1), Path(source.dataset))
 
 
-READERS: dict[str, Callable[[Path], Iterator[Record]]] = {
+def _bounded(rows: Rows, path: Path) -> Rows:
+    for number, row in rows:
+        if sum(len(str(value)) for value in row.values() if not isinstance(value, bytes)) > MAX_ROW_CHARACTERS:
+            raise _too_long(path, number)
+        yield number, row
+
+
+READERS: dict[str, Callable[[Path], Rows]] = {
     ".jsonl": _jsonl,
     ".ndjson": _jsonl,
     ".json": _json,
-    ".csv": _csv,
+    ".csv": _delimited,
+    ".tsv": _delimited,
+    ".xlsx": sheets.workbook,
     ".parquet": _parquet,
+    ".txt": _text_lines,
+    ".md": _document,
 }

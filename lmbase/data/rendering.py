@@ -29,12 +29,15 @@ class Renderer:
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
         """The row, and what was cut from it. Raises `RowError` if nothing can be learned from it."""
-        example, cuts = self.as_rendered(example), []
+        example = self.as_rendered(example)
+        cuts: list[str] = []
         check_complete(example)
         topic = _topic(example)
+        if isinstance(example, Chat) or not self.verbatim:
+            self.template.check_no_markup(example)
+        if isinstance(example, Text) and example.is_document:
+            return Row(line, self._pieces(example), topic=topic, is_document=True), cuts
         if isinstance(example, Chat):
-            for turns in (example.prompt, *example.answers):
-                self.template.check_no_markup(turns)
             shorter = example if self.keep_start else self._without_oldest_turns(example)
             if lost := len(example.prompt) - len(shorter.prompt):
                 cuts.append(f"lost its {lost} oldest turns")
@@ -51,6 +54,15 @@ class Renderer:
         if len(example.answers) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             raise RowError("chosen and rejected are the same" + (" after cutting" if cuts else ""))
         return Row(line, tuple(sequences), question, topic), cuts
+
+    def _pieces(self, document: Text) -> tuple[Tokens, ...]:
+        """Each starts with the last token of the one before, so that every token but the first is scored once."""
+        ids = self.template.encode(self.template.text_passage(document, document.answers[0]).text)
+        length = self.max_length or len(ids)
+        pieces = [ids[start : start + length] for start in range(0, len(ids) - 1, max(length - 1, 1))]
+        if not pieces:
+            raise RowError("the text is empty")
+        return tuple(Tokens(piece, np.arange(len(piece)) > 0) for piece in pieces)
 
     def _passages(self, example: Example) -> list[Passage]:
         if isinstance(example, Text):
@@ -134,7 +146,7 @@ def _question(example: Example) -> str:
 def _topic(example: Example) -> bytes:
     """What precedes the first token that carries loss."""
     if isinstance(example, Text):
-        return xxhash.xxh3_128_digest(ascii(example.prompt).encode())
+        return xxhash.xxh3_128_digest(ascii(example.answers if example.is_document else example.prompt).encode())
     opening = takewhile(
         lambda message: not example.learn_history or message["role"] != "assistant", example.prompt
     )
@@ -150,7 +162,7 @@ def _is_empty(part: str | Turns) -> bool:
 
 
 def check_complete(example: Example) -> None:
-    if _is_empty(example.prompt):
+    if _is_empty(example.prompt) and not (isinstance(example, Text) and example.is_document):
         raise RowError("the prompt is empty (if it is in a field of its own, name that in `data.columns`)")
     for answer in example.answers:
         if _is_empty(answer):

@@ -2,25 +2,28 @@
 
 import logging
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lmbase.data.config import DataConfig
-from lmbase.data.layouts import Table
+from lmbase.data.config import DataConfig, weights_of
 from lmbase.data.ledger import Ledger, render_table
-from lmbase.data.readers import name_of, read
+from lmbase.data.records import place_of, where
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Row, fingerprint
+from lmbase.data.sources import files_of, name_of
+from lmbase.data.tables import Table
 from lmbase.data.templates import Template
+from lmbase.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: list[Row]
+    train: list[Row]  # as the trainer gets them: mixed, and a long document in pieces
     eval: list[Row]
     ledgers: dict[str, Ledger]
+    mixture: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def uses_template(self) -> bool:
@@ -32,7 +35,9 @@ class Splits:
             for name, ledger in self.ledgers.items()
         }
         if "eval" not in record:
-            record["train"]["held_out"] = [row.line for row in self.eval]
+            record["train"]["held_out"] = list(map(place_of, self.eval))
+        if self.mixture:
+            record["train"]["mixture"] = self.mixture
         return record
 
 
@@ -40,7 +45,7 @@ def read_tables(config: DataConfig, *, pairs: bool) -> dict[str, Table]:
     """Everything that can be checked without a tokenizer."""
     sources = {"train": (config.train, config.limit), "eval": (config.eval, config.eval_limit)}
     return {
-        name: Table(name_of(source), read(source, limit), config.columns, pairs=pairs)
+        name: Table.read(source, limit, config.columns, "pairs" if pairs else "answers")
         for name, (source, limit) in sources.items()
         if source is not None
     }
@@ -49,10 +54,30 @@ def read_tables(config: DataConfig, *, pairs: bool) -> dict[str, Table]:
 def render_splits(tables: dict[str, Table], config: DataConfig, template: Template, seed: int) -> Splits:
     renderer = Renderer(template, config.max_length, verbatim=config.verbatim)
     ledgers = {name: render_table(table, renderer, config.max_dropped) for name, table in tables.items()}
-    rows = ledgers["train"].rows
-    if "eval" in ledgers:
-        return Splits(rows, ledgers["eval"].rows, ledgers)
-    return Splits(*hold_out(rows, config.eval_fraction, config.eval_limit, seed), ledgers)
+    train, held, mixture = divide(ledgers["train"].rows, config, seed)
+    return Splits(in_pieces(train), ledgers["eval"].rows if "eval" in ledgers else held, ledgers, mixture)
+
+
+def divide(rows: list[Row], config: DataConfig, seed: int) -> tuple[list[Row], list[Row], list[dict[str, Any]]]:
+    """The rows that train, those held out, and an account of the mixture. No row is drawn from those held out."""
+    train, held = hold_out(rows, 0 if config.eval else config.eval_fraction, config.eval_limit, seed)
+    if not (weights := weights_of(config.train)):
+        return train, held, []
+    assert isinstance(config.train, list)
+    part_of = {file.name: file.part for file in files_of(config.train)}
+    mixed, account = [], []
+    for number, (part, weight) in enumerate(zip(config.train, weights, strict=True)):
+        own, count = (
+            [row for row in train if part_of[row.file] == number],
+            round(len(train) * weight / sum(weights)),
+        )
+        if count and not own:
+            raise InputError(f"{name_of(part.source)} has a `weight`, but no row left to train on. Add rows.")
+        # Every row is taken once before any is taken twice.
+        passes, rest = divmod(count, len(own) or 1)
+        mixed += own * passes + random.Random(f"{seed} {number}").sample(own, len(own))[:rest]
+        account.append({"source": name_of(part.source), "weight": weight, "rows": len(own), "drawn": count})
+    return mixed, held, account
 
 
 def hold_out(rows: list[Row], fraction: float, limit: int | None, seed: int) -> tuple[list[Row], list[Row]]:
@@ -68,13 +93,28 @@ def hold_out(rows: list[Row], fraction: float, limit: int | None, seed: int) -> 
     )
 
 
+def in_pieces(rows: list[Row]) -> list[Row]:
+    """A row is never split among micro-batches, so each piece of a long document becomes one."""
+    return [
+        piece
+        for row in rows
+        for piece in ([replace(row, sequences=(s,)) for s in row.sequences] if row.is_document else [row])
+    ]
+
+
+def overlap(train: list[Row], held: list[Row]) -> list[Row]:
+    trained = {row.topic for row in train}
+    return [row for row in held if row.topic in trained]
+
+
 def show(splits: Splits) -> None:
     for ledger in splits.ledgers.values():
         ledger.show()
+    for part in splits.mixture:
+        log.info("Mixture: {drawn} rows drawn from the {rows} of {source}".format(**part))
     log.info(f"Training on {len(splits.train)} rows, with {len(splits.eval)} held out")
-    trained = {row.topic for row in splits.train}
-    if seen := [row.line for row in splits.eval if row.topic in trained]:
+    if seen := overlap(splits.train, splits.eval):
         log.warning(
-            f"{len(seen)} held-out rows (the first on line {seen[0]}) have a prompt that is also trained on, "
+            f"{len(seen)} held-out rows (the first on {where(seen[0])}) have a prompt that is also trained on, "
             "which flatters the held-out figures"
         )

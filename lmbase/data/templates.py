@@ -6,24 +6,30 @@ So it needs no markers in the template, and each turn is learned in the context 
 
 import json
 import re
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
-from lmbase.data.messages import Chat, Message, Text, Turns, is_learned, turn
+from lmbase.data.messages import THINKING, Chat, Example, Message, Text, Turns, is_learned, turn
 from lmbase.data.rows import Ids
 from lmbase.errors import InputError, RowError, first_line
 
 _PLAIN_TURNS = (
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
     "{% for message in messages %}"
     "{{ message.role | capitalize }}: {{ message.content | trim }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}"
     "{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
+_PLAIN_MARKS = [f"\n\n{role}:" for role in ("System", "User", "Assistant", "Tool")]
+_OTHER_TEMPLATE = "; set `data.chat_template` to one that has tools"
 _THINKING = re.compile(r"</?think>")
 
 
@@ -88,11 +94,33 @@ class Template:
         prompt, text = self.apply(asked, to_answer=True), self.apply([*asked, turn("assistant", "Aye")])
         return text[len(prompt) : text.rfind("Aye")] if text.startswith(prompt) else ""
 
+    @cached_property
+    def _thinking_key(self) -> str | None:
+        """Where in a message the template looks for its thinking, if anywhere."""
+        for key in (THINKING, "thinking"):
+            with suppress(RowError):
+                if "Hmm" in self._render(
+                    [turn("user", "Ready?"), turn("assistant", "Aye") | {key: "Hmm"}], False, {}
+                ):
+                    return key
+        return None
+
+    def _with_thinking(self, message: Message) -> Message:
+        if THINKING not in message or self._thinking_key == THINKING:
+            return message
+        plain = {key: value for key, value in message.items() if key != THINKING}
+        if self._thinking_key:
+            return plain | {self._thinking_key: message[THINKING]}
+        return plain | {"content": f"<think>\n{message[THINKING]}\n</think>\n\n{message['content']}"}
+
     def opening(self, text: str) -> str:
         """Plain text as the start of a sequence."""
         return self._bos + text.removeprefix(self._bos)
 
     def apply(self, turns: Turns, *, to_answer: bool = False, **arguments: Any) -> str:
+        return self._render(list(map(self._with_thinking, turns)), to_answer, arguments)
+
+    def _render(self, turns: Turns, to_answer: bool, arguments: dict[str, Any]) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
                 turns,
@@ -147,20 +175,43 @@ class Template:
         written = written.rstrip()
         return written if written.endswith(tuple(self.special_tokens)) else written + self.stop
 
-    def check_no_markup(self, turns: Turns) -> None:
-        for message in turns:
-            if found := self._special.search(message["content"]):
+    @cached_property
+    def _markup(self) -> re.Pattern[str]:
+        """What starts or ends a turn. Some tokenizers do not call their turns' markers special."""
+        chat = self.apply([turn("user", "Ready?"), turn("assistant", "Aye")])
+        added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
+        marks = [mark for mark in added if mark in chat and re.fullmatch(r"[<\[].+[>\]]", mark)]
+        marks = [mark for mark in marks if not _THINKING.match(mark)] + ([] if self.is_native else _PLAIN_MARKS)
+        return re.compile("|".join(map(re.escape, self.special_tokens + marks)))
+
+    def check_no_markup(self, example: Example) -> None:
+        """Anywhere in the row: thinking, tool calls and tools reach the model too."""
+        if isinstance(example, Text):
+            answers = (answer.removesuffix(self.tokenizer.eos_token) for answer in example.answers)
+            pattern, parts = self._special, [("the text", [example.prompt.removeprefix(self._bos), *answers])]
+        else:
+            turns = chain(example.prompt, *example.answers)
+            pattern, parts = self._markup, [(f"a {message['role']} turn", _texts(message)) for message in turns]
+            parts.append(("a tool or a template argument", _texts(example.template_arguments)))
+        for name, texts in parts:
+            if found := next(filter(None, map(pattern.search, texts)), None):
                 raise RowError(
-                    f"a {message['role']} turn holds the special token {found[0]} "
+                    f"{name} holds the special token {found[0].strip()} "
                     "(for text that is already templated, set `data.verbatim: true`)"
                 )
 
     def _check_context(self, turns: Turns, text: str, arguments: dict[str, Any]) -> None:
         for message in turns:
             # Templates leave out the thinking of earlier turns on purpose.
-            _check_survives(turn(message["role"], message["content"].split("</think>")[-1]), text)
+            _check_survives(message | {"content": message["content"].split("</think>")[-1], THINKING: ""}, text)
         if "tools" in arguments and text == self.apply(turns, to_answer=True, **arguments | {"tools": None}):
-            raise RowError("the chat template leaves out the row's tools")
+            raise RowError("the chat template leaves out the row's tools" + _OTHER_TEMPLATE)
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return [text for item in value for text in _texts(item)] if isinstance(value, list) else [str(value)]
 
 
 def _check_continues(prompt: str, text: str) -> None:
@@ -173,16 +224,13 @@ def _check_continues(prompt: str, text: str) -> None:
 
 
 def _check_survives(message: Message, text: str) -> None:
-    calls = [call for call in message.get("tool_calls", []) if isinstance(call, dict)]
-    pieces = [
-        *_THINKING.split(message["content"]),
-        *(message.get(key, "") for key in ("reasoning_content", "thinking")),
-        *(call.get("function", call).get("name", "") for call in calls),
-    ]
-    for piece in (str(piece).strip() for piece in pieces):
+    pieces = [*_THINKING.split(message["content"]), message.get(THINKING, "")]
+    for piece in map(str.strip, pieces):
         # Some templates write a tool's result as a JSON string.
         if piece not in text and not (message["role"] == "tool" and _as_json(piece) in text):
             raise RowError(f"the chat template leaves out {piece[:40]!r} of a {message['role']} turn")
+    if any(call["function"]["name"] not in text for call in message.get("tool_calls", ())):
+        raise RowError("the chat template leaves out a tool call" + _OTHER_TEMPLATE)
 
 
 def _as_json(text: str) -> str:

@@ -15,7 +15,7 @@ import trimtab
 from attribution import AirRep, Attributor
 from attribution.baselines import Tfidf
 from attribution.embedder import Embedder
-from lmbase.data.readers import read
+from lmbase.data.sources import read
 from lmbase.errors import InputError
 from tests import tiny
 

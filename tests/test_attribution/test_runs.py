@@ -185,7 +185,7 @@ def test_a_preference_run_is_explained_with_its_settings_and_without_its_held_ou
     assert (resolved["train"]["num_train_epochs"], resolved["train"]["warmup_steps"]) == (12 / 8, 0)
     assert len(labels_of(run)[0]["test_loss"]) == 6
 
-    attributor, held = Attributor.load(run), [line - 1 for line in tuned.record["data"]["train"]["held_out"]]
+    attributor, held = Attributor.load(run), [row["line"] - 1 for row in tuned.record["data"]["train"]["held_out"]]
     liked, disliked = attributor.scores(
         [{"prompt": "Tell me.", "completion": pairs[0][s]} for s in ("chosen", "rejected")]
     )

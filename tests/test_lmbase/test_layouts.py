@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from lmbase.data.layouts import Table
 from lmbase.data.messages import Chat, Text, turn
-from lmbase.data.readers import Record
+from lmbase.data.records import Record
+from lmbase.data.tables import Table
 from lmbase.errors import InputError, RowError
 
 HISTORY = [turn("user", "Hi"), turn("assistant", "Hello"), turn("user", "Help?")]
@@ -13,7 +13,7 @@ TRANSCRIPT = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Help?\n\nAssistant:"
 
 
 def example(row, columns=None, pairs=True):
-    return Table("rows", [Record(1, row)], columns or {}, pairs=pairs).example(Record(1, row))
+    return Table("rows", [Record(1, row)], columns or {}, "pairs" if pairs else "answers").example(Record(1, row))
 
 
 def as_chat(found):
@@ -70,12 +70,12 @@ def test_tools_reach_the_template_without_arrows_nulls_and_from_json_text():
     padded = {"name": "a", "parameters": {"city": {"type": "string"}, "ticker": None}}
     for tools in ([padded], json.dumps([tool])):
         found = example({"messages": HISTORY + GOOD, "tools": tools}, pairs=False)
-        assert found.template_arguments == {"tools": [tool]}
+        assert found.template_arguments == {"tools": [{"type": "function", "function": tool}]}
 
 
 def test_one_odd_first_row_does_not_decide_the_layout():
     rows = [{"chosen": "a", "rejected": "b"}] + [{"prompt": "p", "chosen": "a", "rejected": "b"}] * 2
-    table = Table("rows", [Record(1, row) for row in rows], {}, pairs=True)
+    table = Table("rows", [Record(1, row) for row in rows], {}, "pairs")
     with pytest.raises(RowError, match="`prompt` is missing"):
         table.example(table.records[0])
 
@@ -121,3 +121,95 @@ def test_a_prompt_that_whole_conversations_do_not_repeat_is_not_lost():
     assert example(pair | {"prompt": system}) == Chat(system + HISTORY, (GOOD, BAD))
     with pytest.raises(RowError, match="`prompt` differs"):
         example(pair | {"prompt": "Another question"})
+
+
+SHARED = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}, {"from": "human", "value": "Help?"}]
+PAST = {"instruction": "Help?", "input": "", "history": [["Hi", "Hello"]]}
+THREE = ["I might", "I can help", "I cannot"]
+
+
+def typed(turns):
+    return [m | {"content": [{"type": "text", "value": m["content"]}], "loss_weight": 1.0} for m in turns]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns"),
+    [
+        ({"Conversations": SHARED, "chosen": {"from": "gpt", "value": "I can help"}, "rejected": BAD}, {}),
+        ({"input": {"messages": HISTORY}, "preferred_output": GOOD, "non_preferred_output": BAD}, {}),
+        ({"chosen_messages": typed(HISTORY + GOOD), "rejected_messages": typed(HISTORY + BAD)}, {}),
+        ({"messages": json.dumps(HISTORY), "chosen": "I can help", "rejected": "I cannot"}, {}),
+        (PAST | {"output": ["I can help", "I might", "I cannot"]}, {}),
+        (PAST | {"responses": THREE, "scores": [2, "3.5", -1]}, {}),
+        ({"prompt": HISTORY, "generations": THREE, "ranks": [2, 1, 3]}, {}),
+        ({"prompt": TRANSCRIPT, "answers": [{"answer": a, "Rank": r} for a, r in zip(THREE, "213", strict=True)]}, {}),
+        (PAST | {"completions": [{"response": a, "score": s} for a, s in zip(THREE, [5, 9, 1], strict=True)]}, {}),
+        (
+            PAST | {"a": "I cannot", "b": "I can help", "x": 2, "y": "0", "z": "2"},
+            {"candidates": ["a", "b"], "votes": ["x", "y", "z"]},
+        ),
+    ],
+)
+def test_other_peoples_layouts_give_the_same_pair_and_sft_its_better_side(row, columns):
+    assert as_chat(example(row, columns)) == Chat(HISTORY, (GOOD, BAD))
+    assert as_chat(example(row, columns, pairs=False)) == Chat(HISTORY, (GOOD,))
+
+
+def test_sharegpt_and_alpacas_history_are_learned_like_messages():
+    expected = Chat(HISTORY, (GOOD,), learn_history=True)
+    assert example({"conversations": SHARED + GOOD}, pairs=False) == expected
+    assert example(PAST | {"output": "I can help"}, pairs=False) == expected
+
+
+def test_orcas_and_dollys_columns_need_no_renaming_and_what_is_not_read_is_named():
+    row = {"id": 1, "system_prompt": "Be", "Question": "Add", "context": "1 1", "response": "2", "answer": "3"}
+    assert example(row, pairs=False) == Chat([turn("system", "Be"), turn("user", "Add\n\n1 1")], ([turn("assistant", "2")],))
+    assert Table("rows", [Record(1, row)], {}, "answers").unread == ["id", "answer"]
+
+
+def test_every_spelling_of_a_tool_call_gives_the_one_that_templates_take():
+    call = {"name": "add", "arguments": {"a": 1, "b": None}}
+    quoted = call | {"arguments": json.dumps(call["arguments"])}
+    for said in (
+        {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": quoted}]},
+        {"role": "assistant", "function_call": quoted},
+        {"from": "function_call", "value": json.dumps(call)},
+        {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(call)}]},
+    ):
+        found = example({"messages": [HISTORY[0], said, {"from": "observation", "value": {"sum": 1}}, *GOOD]}, pairs=False)
+        assert found.prompt[1:] == [
+            turn("assistant", "") | {"tool_calls": [{"type": "function", "function": call}]},
+            turn("tool", '{"sum": 1}'),
+        ]
+
+
+def test_every_spelling_of_thinking_gives_the_same_turn():
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "I can help"}]
+    for row in (
+        {"prompt": "Hi", "completion": "I can help", "thinking": "Hm"},
+        {"prompt": "Hi", "completion": [GOOD[0] | {"reasoning": "Hm"}]},
+        {"prompt": "Hi", "completion": [{"role": "assistant", "content": parts}]},
+    ):
+        assert example(row, pairs=False).answers == ([GOOD[0] | {"reasoning_content": "Hm"}],)
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"responses": ["a", "b"], "scores": [1, 1]}, "tie"),
+        ({"responses": ["a", "b"], "votes": [0, 0, 1]}, "tie"),
+        ({"responses": ["a", "b"], "votes": [3]}, "not a candidate's number"),
+        ({"responses": ["a", "b"], "scores": [1, 2, 3]}, "2 candidates, but 3 scores"),
+        ({"responses": ["a", "b"], "scores": ["4,5", 2]}, "not a number"),
+        ({"chosen": [GOOD[0] | {"weight": 0.5}], "rejected": BAD}, "only 0 and 1"),
+        ({"chosen": [{"role": "assistant", "content": [{"type": "image_url"}]}], "rejected": BAD}, "image_url"),
+    ],
+)
+def test_a_pair_that_cannot_be_told_has_a_reason(row, reason):
+    with pytest.raises(RowError, match=reason):
+        example({"prompt": "Hi"} | row)
+
+
+def test_a_bare_list_of_answers_is_not_taken_for_a_ranking():
+    with pytest.raises(InputError, match="with `scores`, `ranks` or `votes`"):
+        example({"prompt": "Hi", "responses": THREE})

@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lmbase.data.config import HubData
-from lmbase.data.readers import MAX_ROW_CHARACTERS, read
+from lmbase.data.records import MAX_ROW_CHARACTERS, Record
+from lmbase.data.sources import read
 from lmbase.errors import InputError
 from tests.tiny import write_jsonl
 
@@ -46,7 +47,7 @@ def load(path, text):
     ],
 )
 def test_a_file_however_saved_gives_the_same_rows_with_their_lines(tmp_path, name, text, lines):
-    assert load(tmp_path / name, text) == list(zip(lines, ROWS, strict=True))
+    assert load(tmp_path / name, text) == list(map(Record, lines, ROWS))
 
 
 cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip)
@@ -70,7 +71,7 @@ def test_parquet_and_data_sets_count_rows(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     (tmp_path / "set").mkdir()
     write_jsonl(tmp_path / "set" / "test.jsonl", ROWS)
-    expected = [(1, ROWS[0]), (2, ROWS[1])]
+    expected = [Record(1, ROWS[0]), Record(2, ROWS[1])]
     assert read(str(tmp_path / "a.parquet")) == expected
     assert read(HubData(dataset=str(tmp_path / "set"), split="test")) == expected
     with pytest.raises(InputError, match='Unknown split "train"'):
@@ -100,7 +101,7 @@ def test_a_limit_reads_no_further(tmp_path):
         ("a.csv", "prompt,Prompt\na,b\n", "same name"),
         ("a.jsonl", JSONL.encode("utf-16"), "Save it as UTF-8"),
         ("a.parquet", "text", "not a whole Parquet file"),
-        ("a.xlsx", "text", "Give one of: .jsonl"),
+        ("a.xls", "text", "Give one of: .jsonl"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -6,12 +6,12 @@ import trl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmbase.data.layouts import Table
 from lmbase.data.ledger import render_table
 from lmbase.data.messages import Chat, Text, turn
-from lmbase.data.readers import Record
+from lmbase.data.records import Record
 from lmbase.data.rendering import Renderer
 from lmbase.data.splits import hold_out
+from lmbase.data.tables import Table
 from lmbase.data.templates import Template
 from lmbase.errors import InputError, RowError
 from tests.tiny import CHATML, PAIRS, WORDS, make_tokenizer
@@ -185,7 +185,7 @@ def test_any_pair_that_is_kept_fits_shares_its_prompt_and_reports_its_cuts(said,
 
 
 def ledger(rows, max_dropped=0.25):
-    table = Table("rows", [Record(line, row) for line, row in enumerate(rows, 1)], {}, pairs=True)
+    table = Table("rows", [Record(line, row) for line, row in enumerate(rows, 1)], {}, "pairs")
     return render_table(table, Renderer(Template(TOKENIZER), 64), max_dropped)
 
 
@@ -236,7 +236,7 @@ def test_a_long_system_prompt_is_never_cut():
 
 def test_a_system_prompt_does_not_stand_in_for_a_question_that_was_not_read():
     with pytest.raises(InputError, match=r"prompt is empty.*data\.columns"):
-        ledger([{"system": "salt", "question": "tea", "chosen": "rain", "rejected": "maps"}])
+        ledger([{"system": "salt", "query": "tea", "chosen": "rain", "rejected": "maps"}])
 
 
 def test_a_turn_of_weight_zero_carries_no_loss():

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmbase.chat.requests import Reply
-from prompts import evidence, slots
-from prompts.metrics import METRICS, Case, Grade, guess_metric
+from lmbase.tasks import slots
+from lmbase.tasks.metrics import METRICS, Case, Grade, guess_metric
+from prompts import evidence
 
 MOOD = ("positive", "negative")
 

@@ -62,7 +62,7 @@ def test_each_dropped_row_has_its_line_and_reason():
     part = Task("t", train=tiny.write_jsonl(Path("a.jsonl"), ROWS + odd + ROWS[:3]), labels=["red", "blue"]).parts[
         "train"
     ]
-    assert part.dropped == [
+    assert [entry[:2] for entry in part.dropped] == [
         (7, "the input is empty"),
         (8, "the target 'green' is not one of the labels"),
         (9, "its input repeats an earlier row's, with another target"),

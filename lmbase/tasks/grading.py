@@ -8,9 +8,9 @@ from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Request
 from lmbase.data.messages import Turns, turn
 from lmbase.progress import Progress
-from prompts import judging, slots
-from prompts.metrics import Case, Grade
-from prompts.tasks import Task
+from lmbase.tasks import judging, slots
+from lmbase.tasks.metrics import Case, Grade
+from lmbase.tasks.task import Task
 
 
 class Trial(NamedTuple):

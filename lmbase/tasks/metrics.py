@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lmbase.chat.requests import Reply, Stop
 from lmbase.errors import InputError, RowError
-from prompts import answers
+from lmbase.tasks import answers
 
 Floats = NDArray[np.float64]
 MetricFunction = Callable[[str, Mapping[str, Any]], float]
@@ -26,6 +26,7 @@ class Case(NamedTuple):
     slots: dict[str, str]
     targets: tuple[str, ...]  # any of which is right
     fields: Mapping[str, Any]
+    file: str = ""  # which of several
 
 
 class Grade(NamedTuple):
@@ -142,7 +143,7 @@ class MacroF1(Label):
 
 
 class Judged(Metric):
-    """Its scores come from `prompts.judging`, which calls a model."""
+    """Its scores come from `judging`, which calls a model."""
 
     needs_target = False
 

@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 import xxhash
 from pydantic import ValidationError
 
-from lmbase.data.accounts import Entry, commonest
-from lmbase.data.readers import Record, read
+from lmbase.data.records import Entry, Record, commonest
+from lmbase.data.sources import read
 from lmbase.errors import InputError, RowError, suggest
 from lmbase.section import complaint
-from prompts import answers, slots
-from prompts.config import TaskConfig
-from prompts.metrics import METRICS, Case, FromFunction, Metric, MetricFunction, guess_metric
+from lmbase.tasks import answers, slots
+from lmbase.tasks.config import TaskConfig
+from lmbase.tasks.metrics import METRICS, Case, FromFunction, Metric, MetricFunction, guess_metric
 
 log = logging.getLogger(__name__)
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 MAX_DROPPED, MAX_LABELS = 0.25, 1000
+_TEST_SHARE = 1 / 3
 _REPEAT = "its input repeats an earlier row's"
 _NAMES = {
     "input": ("input", "question", "prompt", "text"),
@@ -43,7 +44,7 @@ class Part(NamedTuple):
             "source": self.source,
             "read": len(self.cases) + len(self.dropped),
             "kept": len(self.cases),
-            "dropped": [entry._asdict() for entry in self.dropped],
+            "dropped": [entry.as_json() for entry in self.dropped],
             "fingerprint": xxhash.xxh3_128_hexdigest(content.encode()),
         }
 
@@ -93,6 +94,20 @@ class Task:
         labels = shorten(f": {', '.join(self.metric.labels)}", 200) if self.metric.labels else ""
         fields = " and ".join(f"`{field}`" for field in dict.fromkeys(self.slots.values()))
         return f"asks {fields}{f', expects `{self._target}`' if self._target else ''}; {self.metric_name}{labels}"
+
+    def train_and_test(self, seed: int, most_tests: int | None) -> tuple[list[Case], list[Case]]:
+        def shuffled(part: str) -> list[Case]:
+            """By a hash of the input, so that tasks on the same texts hold out the same ones."""
+            cases = self.parts[part].cases if part in self.parts else []
+            return sorted(cases, key=lambda case: xxhash.xxh3_64_digest(ascii((seed, identity(case))).encode()))
+
+        train, test = shuffled("train"), shuffled("test")
+        if not test:  # The same third with and without a search, so that their scores can be compared.
+            held = round(len(train) * _TEST_SHARE)
+            train, test = train[held:], train[:held]
+        if len(test := test[:most_tests]) < 2:
+            raise InputError(f"Task {self.name} has {len(test)} rows to test on, and needs at least 2. Add rows.")
+        return train, test
 
     def _fail(self, problem: str) -> InputError:
         return InputError(f"Task {self.name}: {problem}")
@@ -174,7 +189,7 @@ class Task:
                     raise RowError(_REPEAT + ", with another target" * (earlier.targets != case.targets))
                 part.cases.append(case)
             except RowError as error:
-                part.dropped.append(Entry(record.line, str(error)))
+                part.dropped.append(Entry(record.line, str(error), record.file))
         unusable = [entry for entry in part.dropped if entry.reason != _REPEAT]
         if not part.cases or len(unusable) > MAX_DROPPED * len(records):
             raise self._fail(
@@ -203,7 +218,7 @@ class Task:
             if not text.isascii()
         ):
             raise RowError("the text holds half of a surrogate pair")
-        return Case(record.line, values, targets, record.fields)
+        return Case(record.line, values, targets, record.fields, record.file)
 
 
 def identity(case: Case) -> tuple[str, ...]:

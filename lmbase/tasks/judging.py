@@ -7,10 +7,10 @@ from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Request
 from lmbase.data.messages import turn
 from lmbase.errors import InputError
-from prompts import slots
-from prompts.metrics import Grade
-from prompts.quoting import quoted
-from prompts.tasks import Task
+from lmbase.tasks import slots
+from lmbase.tasks.metrics import Grade
+from lmbase.tasks.quoting import quoted
+from lmbase.tasks.task import Task
 
 TRIES = 3
 _MARKS = ("1", "2", "3", "4", "5")

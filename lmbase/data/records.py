@@ -1,0 +1,54 @@
+"""A row as it was read, with its place, and why rows were cut or dropped."""
+
+from collections import Counter
+from typing import Any, NamedTuple, Protocol
+
+MAX_ROW_CHARACTERS = 4_000_000
+
+
+class Record(NamedTuple):
+    line: int  # Where the row starts, from 1. Parquet files and hub data sets count rows.
+    fields: Any
+    file: str = ""  # which of several
+
+
+class Entry(NamedTuple):
+    line: int
+    reason: str
+    file: str = ""
+
+    def as_json(self) -> dict[str, Any]:
+        return place_of(self) | {"reason": self.reason}
+
+
+class Placed(Protocol):
+    @property
+    def line(self) -> int: ...
+
+    @property
+    def file(self) -> str: ...
+
+
+def place_of(row: Placed) -> dict[str, Any]:
+    return {"file": row.file, "line": row.line} if row.file else {"line": row.line}
+
+
+def in_words(place: dict[str, Any]) -> str:
+    return f"line {place['line']}" + (f" of {place['file']}" if "file" in place else "")
+
+
+def where(row: Placed) -> str:
+    return in_words(place_of(row))
+
+
+def field_key(name: str) -> str:
+    return name.strip().lower()
+
+
+def commonest(dropped: list[Entry]) -> str:
+    """Lines to append to a message."""
+    first = {entry.reason: entry for entry in reversed(dropped)}
+    return "".join(
+        f"\n  dropped {where(first[reason])}{f' and {count - 1} more' if count > 1 else ''}: {reason}"
+        for reason, count in Counter(entry.reason for entry in dropped).most_common(5)
+    )

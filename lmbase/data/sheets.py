@@ -1,0 +1,121 @@
+"""Rows under a header: CSV, TSV and xlsx. Every cell is text."""
+
+import csv
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, get_args
+from zipfile import BadZipFile, ZipFile
+
+from lmbase.data.config import Column
+from lmbase.data.records import MAX_ROW_CHARACTERS, field_key
+from lmbase.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
+MAX_TITLE_ROWS, MAX_WORKBOOK_BYTES = 10, 1_000_000_000
+_ALONE = (["input"], ["question"], ["prompt"], ["instruction"], ["text"])
+_KNOWN = {*get_args(Column), "question", "answer", "response", "target", "label"}
+Rows = Iterator[tuple[int, Any]]
+
+
+def _header(rows: Sequence[Sequence[str]], path: Path) -> int:
+    """The first row with two names that Trimtab knows, or else the first with two names. Above it are titles."""
+    named = [[field_key(name) for name in row if name.strip()] for row in rows]
+    possible = [at for at, names in enumerate(named) if len(names) >= 2 or names in _ALONE]
+    if not possible:
+        raise InputError(f"{path} has no header. Start it with the column names, such as `prompt,completion`.")
+    at = next((at for at in possible if len(_KNOWN.intersection(named[at])) >= 2), possible[0])
+    if len(set(named[at])) < len(named[at]):
+        raise InputError(f"{path}, line {at + 1}: two columns have the same name. Rename one.")
+    return at
+
+
+def delimited(lines: Iterator[str], path: Path) -> Rows:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    opening = list(islice(lines, MAX_TITLE_ROWS + 1))
+    marks = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
+    splits = [
+        max(((mark, next(csv.reader([line], delimiter=mark), [])) for mark in marks), key=lambda s: len(s[1]))
+        for line in opening
+    ]
+    skipped = _header([cells for _, cells in splits], path) + 1
+    delimiter, header = splits[skipped - 1]
+    # A space that starts a cell is text, unless the header too is typed as `prompt, completion`.
+    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    header = [name.strip().strip('"') for name in header]
+    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error(f"{len(cells)} cells under {len(header)} column names")
+            if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+                raise csv.Error(f"the row is over {MAX_ROW_CHARACTERS:,} characters")
+            if any(cell.strip() for cell in cells):
+                texts = (cell.replace("\r\n", "\n") for cell in cells)
+                yield line, {name: text for name, text in zip(header, texts, strict=False) if name}
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: not valid CSV ({error}). Put a cell that holds {delimiter!r}, a quote "
+            "or a line break in double quotes, and double the quotes inside it."
+        ) from error
+
+
+def workbook(path: Path) -> Rows:
+    """The first visible sheet that has cells."""
+    import openpyxl
+
+    try:
+        with ZipFile(path) as archive:
+            is_too_large = sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES
+        if is_too_large:
+            raise InputError(f"{path} unpacks to over {MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV.")
+        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it does not know
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        with closing(book):
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some programs state a wrong size.
+            sheets = [s for s in book.worksheets if s.sheet_state == "visible" and any(map(any, s.values))]
+            if len(sheets) > 1:
+                log.warning(f"{path} has {len(sheets)} sheets, and only the first, {sheets[0].title}, is read")
+            yield from _sheet(sheets[0], path) if sheets else ()
+    except InputError:
+        raise
+    except (BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
+        raise InputError(f"{path} is not a whole xlsx workbook: {first_line(error)}") from error
+
+
+def _sheet(sheet: Any, path: Path) -> Rows:
+    rows = (list(map(_shown, cells)) for cells in sheet.iter_rows())
+    opening = list(islice(rows, MAX_TITLE_ROWS + 1))
+    skipped = _header([list(map(str, row)) for row in opening], path) + 1
+    header = [str(name).strip() for name in opening[skipped - 1]]
+    for line, cells in enumerate(chain(opening[skipped:], rows), skipped + 1):
+        if sum(len(str(cell)) for cell in cells) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters. Split it.")
+        if any(str(cell).strip() for cell in cells):
+            padded = chain(cells, [""] * len(header))
+            yield line, {name: cell for name, cell in zip(header, padded, strict=False) if name}
+
+
+def _shown(cell: Any) -> Any:
+    """The text that the sheet shows. A date or a price, whose look depends on the reader, stays as it is."""
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, str):
+        return unescape(value).replace("\r\n", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if not isinstance(value, int | float):
+        return value
+    if padded := re.fullmatch(r"0+(?:\.(0+))?", cell.number_format):
+        return f"{value:0{len(padded[0]) + (value < 0)}.{len(padded[1] or '')}f}"
+    return f"{value:.15g}" if cell.number_format in ("General", "@") else float(value)

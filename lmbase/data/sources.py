@@ -1,0 +1,117 @@
+"""What a recipe names as data (a file, a folder, a pattern, a hub data set or a list), read as records."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from lmbase.data.config import HubData, Source
+from lmbase.data.readers import read_file, read_hub, reader_of
+from lmbase.data.records import Record
+from lmbase.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
+_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
+_SPLITS = [
+    re.compile(rf"(?<![a-z])({names})(?![a-z])", re.IGNORECASE)
+    for names in ("train|training", "test|eval|dev|val|valid|validation|heldout")
+]
+
+
+class File(NamedTuple):
+    name: str  # tells it from the source's other files; empty if the source is this very file
+    location: Path | HubData
+    part: int = 0  # its place in a list of sources
+
+
+def name_of(source: Source) -> str:
+    if isinstance(source, list):
+        return " + ".join(name_of(part.source) for part in source)
+    return f"{source.dataset} ({source.split})" if isinstance(source, HubData) else source
+
+
+def read(source: Source, limit: int | None = None) -> list[Record]:
+    """The first `limit` rows of a source, or of each in a list. Blank rows are not rows."""
+    files, records = files_of(source), []
+    for part, own in enumerate([part.source for part in source] if isinstance(source, list) else [source]):
+        rows = list(islice(_records([file for file in files if file.part == part]), limit))
+        if not rows:
+            raise InputError(f"{name_of(own)} has no rows. Add some, or name another file.")
+        records += rows
+        if isinstance(own, str) and (others := [path for path in _candidates(own) if not reader_of(path)]):
+            log.warning(
+                f"{len(others)} files of {own} are of no type that Trimtab reads, such as {others[0].name}"
+            )
+    return records
+
+
+def stream(source: Source) -> Iterator[Record]:
+    return _records(files_of(source))
+
+
+def _records(files: list[File]) -> Iterator[Record]:
+    for name, location, _ in files:
+        for line, fields in read_hub(location) if isinstance(location, HubData) else read_file(location):
+            yield Record(line, fields, name)
+
+
+def files_of(source: Source) -> list[File]:
+    parts = [part.source for part in source] if isinstance(source, list) else [source]
+    found = [(location, number) for number, part in enumerate(parts) for location in _locations(part)]
+    paths = [location for location, _ in found if isinstance(location, Path)]
+    if isinstance(source, HubData) or (isinstance(source, str) and paths == [Path(source)]):
+        return [File("", found[0][0])]
+    root = os.path.commonpath([path.parent for path in paths]) if paths else ""
+
+    def label(location: Path | HubData) -> str:
+        if isinstance(location, Path):
+            return location.relative_to(root).as_posix()
+        return "/".join(filter(None, (location.dataset, location.config, location.split)))
+
+    files = [File(label(location), location, number) for location, number in found]
+    if len({file.name for file in files}) < len(files):
+        raise InputError(f"{name_of(source)} names a file twice. To train on it more, give it a `weight`.")
+    return files
+
+
+def _candidates(source: str) -> list[Path]:
+    """The files of a folder, however deep, or of a pattern. Hidden files, READMEs and licences are none."""
+    path = Path(source)
+    if path.is_file():
+        return []
+    pattern = f"{glob.escape(source)}/**" if path.is_dir() else source
+    found = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207
+    return sorted(p for p in found if p.is_file() and not _ABOUT.match(p.name) and not p.name.startswith("~$"))
+
+
+def _locations(source: str | HubData) -> list[Path] | list[HubData]:
+    if isinstance(source, HubData):
+        return [source]
+    if (path := Path(source)).is_file():
+        return [path]
+    if not (files := [file for file in _candidates(source) if reader_of(file)]):
+        if path.is_dir() or re.search(r"[*?]", source):
+            raise InputError(f"There is no data file in {source}. Check the spelling, or name one file.")
+        beside = [entry.name for entry in path.parent.glob("*")]
+        raise InputError(f"The data file {path} does not exist.{suggest(path.name, beside)}")
+    root = os.path.commonpath(files)
+    train, held = ([file for file in files if split.search(os.path.relpath(file, root))] for split in _SPLITS)
+    if train and (held := [file for file in held if file not in train]):
+        raise InputError(
+            f"{source} holds both {os.path.relpath(train[0], root)} and {os.path.relpath(held[0], root)}, which "
+            "would mix held-out rows with training rows. Name the file, a pattern such as `train*`, or a list."
+        )
+    return files
+
+
+def stamp_of(source: Source) -> str | None:
+    """Tells at a glance that a source's files have not been touched. None if they are gone, or on the hub."""
+    try:
+        states = [file.location.stat() for file in files_of(source) if isinstance(file.location, Path)]
+    except InputError:
+        return None
+    return " ".join(f"{state.st_size} {state.st_mtime_ns}" for state in states) or None

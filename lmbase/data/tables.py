@@ -1,0 +1,156 @@
+"""Records with the layout of each of their files recognised."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, islice
+from typing import Any, Literal, Self
+
+from lmbase.data.config import Columns, Source, named_in
+from lmbase.data.layouts import ALIASES, CONTEXT, LAYOUTS, PROMPTS, Fields, Layout, with_context
+from lmbase.data.messages import Example
+from lmbase.data.records import Record, field_key
+from lmbase.data.sources import files_of, name_of, read
+from lmbase.errors import InputError, LeftOut, RowError, suggest
+
+# `either` is pairs where every file has them. `queries` and `any` add prompts alone to `answers` and `either`.
+Wanted = Literal["pairs", "answers", "either", "queries", "any"]
+_SAMPLE = 100
+
+
+class _Reading:
+    """How one file's fields are understood."""
+
+    def __init__(self, name: str, records: Sequence[Record], columns: Columns) -> None:
+        self._name, self._columns = name, {str(ours): theirs for ours, theirs in columns.items()}
+        self._rows = [record.fields for record in records if isinstance(record.fields, dict)]
+        self.found = list(dict.fromkeys(str(name) for row in self._rows for name in row))
+        self._listed = ", ".join(map(repr, self.found[:20])) or "none"
+        self._taken = {field_key(name) for theirs in columns.values() for name in named_in(theirs)}
+        for theirs in sorted(self._taken - set(map(field_key, self.found))):
+            raise InputError(
+                f"`data.columns` names {theirs!r}, but the fields of {name} are: {self._listed}."
+                + suggest(theirs, self.found)
+            )
+        self._aliases = ALIASES
+
+    def fields(self, raw: Mapping[str, Any]) -> Fields:
+        given = {field_key(str(name)): value for name, value in raw.items() if value is not None}
+        row = {name: value for name, value in given.items() if name not in self._taken}
+        if isinstance(nested := row.get("input"), dict):  # OpenAI's pairs have their messages and tools there.
+            row |= {field_key(name): value for name, value in nested.items() if value is not None}
+        for ours, theirs in self._columns.items():
+            values = [given.get(field_key(name)) for name in named_in(theirs)]
+            row[ours] = values if isinstance(theirs, list) else values[0]
+            if row[ours] is None:
+                del row[ours]
+        for ours, others in self._aliases.items():
+            for other in others if ours not in self._columns else ():
+                if other in row:
+                    row.setdefault(ours, row[other])
+        return row
+
+    def fit(self, layouts: Sequence[Layout]) -> Layout | None:
+        """What fits the most rows. One that uses the `columns` comes before one that does not."""
+        ordered = sorted(layouts, key=lambda layout: bool(self._idle(layout)))
+        rows = map(self.fields, self._rows)
+        fits = Counter(next((layout for layout in ordered if layout.fits(row)), None) for row in rows)
+        return next((layout for layout, _ in fits.most_common() if layout), None)
+
+    def _idle(self, layout: Layout) -> list[str]:
+        return [ours for ours in self._columns if ours not in layout.needs + layout.takes + CONTEXT]
+
+    def settle(self, layout: Layout | None, wants_pairs: bool) -> Layout:
+        if layout is None:
+            raise InputError(
+                f"{self._name} is in no layout that this task reads. Its fields are: {self._listed}. "
+                + self._advice(wants_pairs)
+            )
+        for ours in self._idle(layout):
+            raise InputError(
+                f"`data.columns.{ours}` has no effect: {self._name} is read as {layout.name} "
+                f"({' + '.join(layout.needs)}). Remove it, or name the other fields of its layout."
+            )
+        used = layout.needs + layout.takes + CONTEXT
+        self._aliases = {ours: others for ours, others in ALIASES.items() if ours in used}
+        found = set(map(field_key, self.found)) - self._taken
+        names = ([name for name in (ours, *ALIASES.get(ours, ())) if name in found] for ours in used)
+        read = {own[0] for ours, own in zip(used, names, strict=True) if own and ours not in self._columns}
+        read |= self._taken | {"label"} | ({"input"} if "messages" in used and "messages" not in found else set())
+        self.unread = [name for name in self.found if field_key(name) not in read]
+        return layout
+
+    def _advice(self, wants_pairs: bool) -> str:
+        if not wants_pairs:
+            return "Name yours in `data.columns`, as in {prompt: FIELD, completion: FIELD} or {text: FIELD}."
+        advice = (
+            "A pair needs prompt + chosen + rejected. Name yours in `data.columns`, as in {prompt: FIELD, chosen: "
+            "FIELD, rejected: FIELD}; or give {candidates: [FIELD, FIELD]} with `scores`, `ranks` or `votes`."
+        )
+        return advice + (" These rows have one answer each, which `task: sft` reads." if self.fit(LAYOUTS) else "")
+
+
+class Table:
+    """`example` converts one of its records."""
+
+    def __init__(
+        self,
+        source: str,
+        records: Sequence[Record],
+        columns: Columns,
+        wanted: Wanted,
+        own_columns: Mapping[str, Columns] | None = None,
+    ) -> None:
+        """`own_columns` are those of files that do not go by `columns`."""
+        self.source, self.records = source, records
+        self._readings = {
+            file: _Reading(file or source, list(islice(rows, _SAMPLE)), (own_columns or {}).get(file, columns))
+            for file, rows in groupby(records, key=lambda record: record.file)
+        }
+        paired = [layout for layout in LAYOUTS if layout.answers == 2]
+        self.pairs = wanted == "pairs" or (
+            wanted in ("either", "any") and all(reading.fit(paired) for reading in self._readings.values())
+        )
+        usable = paired if self.pairs else list(LAYOUTS)
+        if wanted in ("queries", "any") and not self.pairs:
+            at = [layout.name for layout in usable].index("messages")
+            usable = [*usable[:at], PROMPTS[0], *usable[at:], *PROMPTS[1:]]
+        self._layouts = {
+            file: reading.settle(reading.fit(usable), self.pairs) for file, reading in self._readings.items()
+        }
+        self.fields = list(dict.fromkeys(name for reading in self._readings.values() for name in reading.found))
+        self.unread = list(dict.fromkeys(name for reading in self._readings.values() for name in reading.unread))
+
+    @classmethod
+    def read(cls, source: Source, limit: int | None, columns: Columns, wanted: Wanted) -> Self:
+        parts = source if isinstance(source, list) else []
+        own = {f.name: theirs for f in files_of(source) if parts and (theirs := parts[f.part].columns) is not None}
+        return cls(name_of(source), read(source, limit), columns, wanted, own)
+
+    @property
+    def layout(self) -> str:
+        """In words."""
+        names = (
+            layout.name + (", chosen side" if layout.answers == 2 and not self.pairs else "")
+            for layout in self._layouts.values()
+        )
+        return "; ".join(dict.fromkeys(names))
+
+    def has_answer(self, record: Record) -> bool:
+        return self._layouts[record.file].answers > 0
+
+    def example(self, record: Record) -> Example:
+        if not isinstance(record.fields, dict):
+            raise RowError("the row is not an object with named fields")
+        row, layout = self._readings[record.file].fields(record.fields), self._layouts[record.file]
+        for name in layout.needs:
+            if name not in row:
+                raise RowError(f"`{name}` is missing")
+        if row.get("image") or row.get("images"):
+            raise RowError("the row has images, and Trimtab trains on text only")
+        if layout.answers == 1 and str(row.get("label")).strip().lower() == "false":
+            raise LeftOut("`label` marks the answer as a bad one")
+        example = layout.convert(row)
+        if not self.pairs:
+            example = replace(example, answers=example.answers[:1])  # type: ignore[arg-type]
+        return with_context(example, row, layout)

@@ -1,0 +1,196 @@
+import datetime
+import gzip
+import json
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lmbase.data import readers, sheets
+from lmbase.data.records import MAX_ROW_CHARACTERS
+from lmbase.data.sources import read
+from lmbase.data.splits import read_tables, render_splits
+from lmbase.data.templates import Template
+from lmbase.data.writers import copy_rows
+from lmbase.errors import InputError
+from tests.tiny import LESSONS, write_jsonl
+from trimtab.recipe import load_recipe
+
+TEXTS = ["007", "1.10", "NA", "true", "=1+1", "_x000D_ \x1b[31m"]
+ROWS = [{"prompt": f"p{index}", "completion": text} for index, text in enumerate(TEXTS)]
+TSV = "prompt\tcompletion\n" + "".join(f"{row['prompt']}\t{row['completion']}\n" for row in ROWS)
+
+
+def fields(source, limit=None):
+    return [record.fields for record in read(str(source), limit)]
+
+
+def workbook(path, *rows, formats=None):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cell, form in (formats or {}).items():
+        book.active[cell].number_format = form
+    book.save(path)
+    return path
+
+
+@pytest.mark.parametrize("title", ["", "My rows, all of them\n\n", "Exported\t2026\n"])
+@pytest.mark.parametrize("name", ["a.tsv", "a.TSV.GZ", "a.csv.gz"])
+def test_separated_text_stays_text_under_any_title_and_in_gzip(name, title):
+    data = ("\ufeff" + title + TSV).replace("\n", "\r\n").encode()
+    Path(name).write_bytes(gzip.compress(data) if name.lower().endswith("gz") else data)
+    assert fields(name) == ROWS
+
+
+def test_a_workbook_gives_what_its_cells_show():
+    day = datetime.datetime(2026, 1, 2)
+    cells = ["007", 7, 1.1, 1.1, 0.1 + 0.2, True, None, day, 0.5]
+    rows = [["Title"], [], ["Prompt", "Completion"], *(["p", cell] for cell in cells), [None, " "]]
+    path = workbook("a.xlsx", *rows, formats={"B5": "000", "B6": "0.00", "B12": "0%"})
+    records = read(path)
+    assert [r.fields["Completion"] for r in records] == ["007", "007", "1.10", "1.1", "0.3", "TRUE", "", day, 0.5]
+    assert records[0].line == 4
+
+
+def test_a_second_sheet_is_not_passed_over_in_silence(caplog):
+    book = openpyxl.Workbook()
+    for name in ("Rows", "More"):
+        sheet = book.create_sheet(name)
+        sheet.append(["prompt", "completion"])
+        sheet.append([name, "x"])
+    book.save("a.xlsx")
+    assert fields("a.xlsx") == [{"prompt": "Rows", "completion": "x"}]
+    assert "only the first, Rows" in caplog.text
+
+
+def test_text_is_a_row_a_line_and_markdown_a_row_a_file():
+    for name in ("a.txt", "a.md"):
+        Path(name).write_bytes(b"\xef\xbb\xbfOne\r\n\r\n  two\r\n")
+    assert fields("a.txt") == [{"text": "One"}, {"text": "  two"}]
+    assert fields("a.md") == [{"text": "One\n\n  two"}]
+
+
+def test_folders_and_patterns_give_their_files_in_order_with_each_rows_file(tmp_path, caplog):
+    folder = tmp_path / "rows [new]"
+    (folder / "deep").mkdir(parents=True)
+    write_jsonl(folder / "b.jsonl", ROWS[:2])
+    (folder / "deep" / "a.tsv").write_text(TSV)
+    for name in ("README.md", ".hidden.jsonl", "photo.png"):
+        (folder / name).write_text("not rows")
+    assert [(r.file, r.line) for r in read(str(folder), 3)] == [("b.jsonl", 1), ("b.jsonl", 2), ("deep/a.tsv", 2)]
+    assert "such as photo.png" in caplog.text
+    assert fields(tmp_path / "rows*" / "**" / "*.tsv") == ROWS
+    with pytest.raises(InputError, match="no data file in"):
+        read(str(tmp_path / "*.csv"))
+
+
+def test_a_folder_of_training_and_test_rows_is_refused(tmp_path):
+    folder = tmp_path / "test-data"
+    folder.mkdir()
+    for name in ("train-1", "latest"):
+        write_jsonl(folder / f"{name}.jsonl", ROWS)
+    assert len(read(str(folder))) == 2 * len(ROWS)
+    write_jsonl(folder / "my_test.jsonl", ROWS)
+    with pytest.raises(InputError, match=r"both train-1.jsonl and my_test.jsonl"):
+        read(str(folder))
+
+
+def test_input_past_a_limit_is_refused_however_it_is_packed(monkeypatch):
+    long = "x" * (MAX_ROW_CHARACTERS + 1)
+    Path("a.txt.gz").write_bytes(gzip.compress(long.encode() * 10))
+    Path("a.md").write_text(long)
+    Path("a.csv").write_text('prompt,completion\n"' + "line\n" * MAX_ROW_CHARACTERS + '",b\n')
+    pq.write_table(pa.Table.from_pylist([{"text": long}]), "a.parquet")
+    for name in ("a.txt.gz", "a.md", "a.csv", "a.parquet"):
+        with pytest.raises(InputError, match=r"4,?000,?000"):
+            read(name)
+    monkeypatch.setattr(readers, "MAX_ARRAY_CHARACTERS", 100)
+    monkeypatch.setattr(sheets, "MAX_WORKBOOK_BYTES", 100)
+    Path("a.json").write_text(json.dumps(ROWS))
+    for name in ("a.json", workbook("a.xlsx", ["prompt", "completion"])):
+        with pytest.raises(InputError, match="over 100"):
+            read(name)
+
+
+def test_a_damaged_archive_is_refused_with_the_cause():
+    Path("a.tsv.gz").write_bytes(gzip.compress(TSV.encode())[:-12])
+    Path("b.tsv.gz").write_text(TSV)
+    with zipfile.ZipFile("a.xlsx", "w") as archive:
+        archive.writestr("a", "b")
+    for name in ("a.tsv.gz", "b.tsv.gz", "a.xlsx"):
+        with pytest.raises(InputError, match="is not a whole"):
+            read(name)
+
+
+def test_no_spreadsheet_that_is_written_holds_a_formula(tmp_path):
+    Path("a.tsv").write_text(TSV)
+    with pytest.raises(InputError, match="line 6 as a formula"):
+        copy_rows("a.tsv", {0}, Path("b.tsv"), drop=True)
+    assert not Path("b.tsv").exists()
+    copy_rows("a.tsv", {0}, Path("b.xlsx"), drop=True)
+    assert {cell.data_type for row in openpyxl.load_workbook("b.xlsx").active for cell in row} == {"s"}
+    assert fields("b.xlsx") == ROWS[1:]
+    copy_rows("b.xlsx", {3}, Path("c.jsonl.gz"), drop=False)
+    assert fields("c.jsonl.gz") == [ROWS[4]]
+
+
+def test_a_folder_is_copied_file_by_file(tmp_path):
+    Path("rows").mkdir()
+    write_jsonl(Path("rows/a.jsonl"), ROWS[:2])
+    Path("rows/b.txt").write_text("One\nTwo\n")
+    assert copy_rows("rows", {1, 2}, Path("less"), drop=True) == (2, 4)
+    assert fields("less") == [ROWS[0], {"text": "Two"}]
+
+
+def splits_of(tokenizer, train, **data):
+    recipe = load_recipe({"task": "sft", "model": "m", "output": "o", "data": {"train": train, **data}})
+    return render_splits(read_tables(recipe.data, pairs=False), recipe.data, Template(tokenizer), 0)
+
+
+@pytest.fixture
+def two_files():
+    write_jsonl(Path("a.jsonl"), LESSONS[:30])
+    Path("b.csv").write_text("q,a\n" + "".join(f"Why {n}?,So\n" for n in range(10)))
+    return {"dataset": "a.jsonl"}, {"dataset": "b.csv", "columns": {"prompt": "q", "completion": "a"}}
+
+
+def test_a_mixture_draws_each_sources_share_evenly_and_never_a_held_out_row(tokenizer, two_files):
+    a, b = two_files
+    splits = splits_of(tokenizer, [a | {"weight": 1}, b | {"weight": 3}])
+    assert (len(splits.eval), Counter(row.file for row in splits.train)) == (4, {"a.jsonl": 9, "b.csv": 27})
+    times = Counter(row for row in splits.train if row.file == "b.csv").values()
+    assert max(times) - min(times) <= 1
+    assert not set(splits.train) & set(splits.eval)
+
+
+def test_a_list_without_weights_takes_each_row_once_and_limits_each_source(tokenizer, two_files):
+    splits = splits_of(tokenizer, ["a.jsonl", two_files[1]], limit=4, eval_fraction=0)
+    assert Counter(row.file for row in splits.train) == {"a.jsonl": 4, "b.csv": 4}
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ([{"dataset": "a.jsonl", "weight": 1}, "b.csv"], "to only some sources"),
+        ([{"dataset": "a.jsonl", "wieght": 1}], "Did you mean `weight`"),
+        ([{"dataset": "a.jsonl", "split": "test"}], "not on the hub"),
+        (["a.jsonl", "*.jsonl"], "names a file twice"),
+        (["a.jsonl", "b.csv"], "b.csv is in no layout"),
+    ],
+)
+def test_a_wrong_list_says_why(tokenizer, two_files, train, message):
+    with pytest.raises(InputError, match=message):
+        splits_of(tokenizer, train)
+
+
+def test_a_long_document_is_learned_whole_in_pieces(tokenizer):
+    Path("a.md").write_text(text := "Tell me about tea and rain. " * 9 + "End")
+    splits = splits_of(tokenizer, "a.md", max_length=8)
+    pieces = [row.sequences[0] for row in splits.train]
+    assert max(len(piece.ids) for piece in pieces) == 8
+    assert tokenizer.decode([token for piece in pieces for token in piece.ids[piece.scored]]) == text + "</s>"
