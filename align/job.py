@@ -1,6 +1,7 @@
 """An `sft` or `bpo` recipe, from rendered rows to a saved model and its figures."""
 
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -9,20 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from align import evaluation
+from align import cost
 from align.callbacks import GracefulStop, Journal, TimedCheckpoints
 from align.checkpoints import newest_whole, step_of
 from align.config import BPORecipe, TuningRecipe
+from align.evaluation import heldout, outcomes
 from align.trainer import PackedTrainer
 from align.tuner import Tuner
 from lmbase import generation
+from lmbase.data import survey
 from lmbase.data.records import place_of
-from lmbase.data.splits import render_splits
+from lmbase.data.splits import in_pieces, render_splits
 from lmbase.data.tables import Table
 from lmbase.errors import InputError, TrainingError
 from lmbase.hub import ModelSource
 from lmbase.progress import Progress
-from lmbase.runs import Run, RunWriter
+from lmbase.runs import OUTCOMES, Run, RunWriter
 from lmbase.scoring.cache import LogpCache
 
 log = logging.getLogger(__name__)
@@ -36,8 +39,20 @@ class TuningJob:
         self.arguments, self.template = self.tuner.arguments, self.tuner.template
         self.data = render_splits(tables, recipe.data, self.template, recipe.seed)
         self.tuner.check_lengths(self.data.train + self.data.eval)
+        self._asked = [row for row in self.data.eval if not row.is_document][: recipe.samples.count]
         if self.arguments.eval_strategy != "no" and not self.data.eval:
             raise InputError("`train.eval_strategy` needs held-out rows, and there are none. Set `data.eval`.")
+
+    def inspect(self, shown: int) -> dict[str, Any]:
+        data, pairs = self.data, isinstance(self.recipe, BPORecipe)
+        held = set(data.eval)
+        rows = [row for row in data.ledgers["train"].rows if row not in held]
+        train, test = ([survey.seen_in(row, pairs=pairs) for row in part] for part in (rows, data.eval))
+        return {
+            "findings": {"train": survey.survey(train, test, "tokens")},
+            "masks": survey.masks(rows[:shown], self.template.tokenizer, pairs=pairs),
+            "estimates": cost.estimate(self.tuner, data.train),
+        }
 
     def run(self, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         """Trains, from the newest checkpoint if there is one, and returns the metrics."""
@@ -49,21 +64,21 @@ class TuningJob:
         tuner = self.tuner
         if checkpoint and tuner.halo:
             tuner.halo = replace(tuner.halo, kernel=Run(folder.path).record["paths"]["halo"]["kernel"])
-        trainer = tuner.trainer(tuner.load(self.data.train), self.data.train, self.data.eval)
+        trainer = tuner.trainer(tuner.load(self.data.train), self.data.train, in_pieces(self.data.eval))
         paths = self._paths(trainer)
-        folder.record(paths=paths)
+        folder.record(paths=paths, basis={"reference": tuner.source.identity})
         log.info(
             f"{paths['trainable_weights']:,} weights train, on {paths['device']} in {paths['precision']}; "
             f"scoring is {paths['scoring']}, {paths['token_budget']} tokens at a time"
         )
 
-        rows, cache = self.data.eval, LogpCache(trainer.scorer)
+        rows, cache = in_pieces(self.data.eval), LogpCache(trainer.scorer)
         start = cache.logps(rows, progress=lambda done: progress("Held-out rows, before", done, len(rows)))
         answers_before = self._sample(trainer, progress, "Samples, before")
         if getattr(self.arguments, "precompute_ref_log_probs", False):
             cache.logps(self.data.train, progress=lambda done: progress("Reference", done, len(self.data.train)))
 
-        metrics = {"train": self._train(trainer, checkpoint, folder, progress)}
+        metrics: dict[str, Any] = {"train": self._train(trainer, checkpoint, folder, progress)}
         if not all(weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad):
             raise TrainingError("The last step left weights that are not finite. Lower the learning rate.")
         end = trainer.scorer.logps(rows, lambda done: progress("Held-out rows, after", done, len(rows)))
@@ -74,13 +89,16 @@ class TuningJob:
             self._save(trainer.model, path)
         if not rows:
             return metrics
-        before = self._figures(start, start) | evaluation.answer_figures(answers_before)
-        after = self._figures(end, start) | evaluation.answer_figures(answers_after)
-        evaluation.warn_of_degeneration(before, after)
+        before = self._figures(start, start) | heldout.answer_figures(answers_before)
+        after = self._figures(end, start) | heldout.answer_figures(answers_after)
+        metrics["warnings"] = list(heldout.signs_of_degeneration(before, after))
+        for warning in metrics["warnings"]:
+            log.warning(warning)
         samples = [
             place_of(row) | {"prompt": row.question, "before": old.text, "after": new.text}
-            for row, old, new in zip(rows, answers_before, answers_after, strict=False)
+            for row, old, new in zip(self._asked, answers_before, answers_after, strict=False)
         ]
+        folder.write_lines(OUTCOMES, self._outcomes((start, end), (answers_before, answers_after)))
         return metrics | {"before": before, "eval": after, "samples": samples}
 
     def _paths(self, trainer: PackedTrainer) -> dict[str, Any]:
@@ -112,7 +130,7 @@ class TuningJob:
         }
 
     def _sample(self, trainer: PackedTrainer, progress: Progress, stage: str) -> list[generation.Answer]:
-        prompts = [row.prompt for row in self.data.eval[: self.recipe.samples.count]]
+        prompts = [row.prompt for row in self._asked]
         if not prompts:
             return []
         progress(stage, 0, len(prompts))
@@ -124,8 +142,26 @@ class TuningJob:
 
     def _figures(self, logps: list[Tensor], start: list[Tensor]) -> dict[str, Any]:
         if isinstance(self.recipe, BPORecipe):
-            return {"rows": len(self.data.eval)} | evaluation.pair_figures(self.recipe.loss, logps, start)
-        return {"rows": len(self.data.eval)} | evaluation.token_figures(logps)
+            return {"rows": len(self.data.eval)} | heldout.pair_figures(self.recipe.loss, logps, start)
+        return {"rows": len(self.data.eval)} | heldout.token_figures(logps)
+
+    def _outcomes(
+        self, logps: Sequence[list[Tensor]], answers: Sequence[list[generation.Answer]]
+    ) -> Iterator[dict[str, Any]]:
+        """Of `logps` and `answers` before training and after it."""
+        rows, pairs = self.data.eval, isinstance(self.recipe, BPORecipe)
+        examples = self.data.ledgers.get("eval", self.data.ledgers["train"]).examples(rows)
+        sampled = dict(zip(self._asked, zip(*answers, strict=True), strict=True))
+        for row, example, start, end in zip(
+            rows, examples, *(outcomes.by_row(rows, own) for own in logps), strict=True
+        ):
+            sides = {
+                "reference": outcomes.scored(start, None, pairs=pairs),
+                "model": outcomes.scored(end, start, pairs=pairs),
+            }
+            for side, answer in zip(sides.values(), sampled.get(row, ()), strict=False):
+                side |= outcomes.answered(answer.text, answer.tokens, stopped=answer.stopped)
+            yield outcomes.blank(row, example) | sides
 
     def _save(self, model: Any, path: Path) -> None:
         tokenizer = self.template.tokenizer

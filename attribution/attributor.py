@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from attribution import methods
 from attribution.config import AttributionRecipe
-from attribution.corpus import SIDES, Corpus, columns_in, net, read_corpus, words
+from attribution.corpus import Corpus, columns_in, net, read_corpus, words
 from attribution.embedder import constant_scores
+from attribution.findings import best_of, ranked
 from attribution.index import Index
 from attribution.lds import pool
 from attribution.queries import Asker, Queries, Query
@@ -85,7 +86,7 @@ class Attributor:
             said = words(query.example)
             explanation = {"prompt": said.prompt, "completion": said.answer, "generated": query.is_generated}
             for name, sign in (("most", 1), ("least", -1)):
-                explanation[name] = self._describe(_best(sign * scores, top), scores, sides)
+                explanation[name] = ranked(self._index, sides, self._index.counts, top, sign)
             explanations.append(explanation | ({"influence": _influence(scores, *column)} if column else {}))
         return explanations
 
@@ -99,13 +100,13 @@ class Attributor:
         best = np.full(len(numbers), np.inf)
         for _, sides in self._each(queries):
             scores = net(sides)[numbers]
-            top = _best(scores, count)
+            top = best_of(scores, count)
             top = top[: np.argmin(np.append(scores[top] != 0, False))]  # TF-IDF ties the rest.
             standing = (scores[top] - scores.mean()) / scores.std()
             best[top] = np.minimum(best[top], np.arange(len(top)) + 0.5 - np.arctan(standing) / np.pi)
         if (found := int(np.isfinite(best).sum())) < count:
             log.warning(f"Only {found} rows are selected: the others have nothing in common with a query")
-        return [int(number) for number in numbers[_best(-best, count)[:found]]]
+        return [int(number) for number in numbers[best_of(-best, count)[:found]]]
 
     def write(self, rows: Sequence[int], to: str | os.PathLike[str], *, drop: bool = False) -> tuple[int, int]:
         """Writes the corpus in its own format, with only these rows, or with `drop` without them.
@@ -164,16 +165,6 @@ class Attributor:
             raise InputError(f"Rows are given as a list of one or more numbers from 0 to {len(self._index) - 1}.")
         return np.array(numbers[self._index.counts[numbers]], np.int64)
 
-    def _describe(self, places: NDArray[np.int64], scores: Scores, sides: Scores) -> list[dict[str, Any]]:
-        numbers, rows = np.flatnonzero(self._index.counts)[places].tolist(), []
-        for number, score, entry in zip(numbers, scores[places], self._index.entries(numbers), strict=True):
-            side = int(np.abs(sides[number]).argmax())
-            row = {"row": number, "file": entry.file, "line": entry.line, "item": entry.item}
-            row |= {"score": float(score), "percentile": 100 * float(np.mean(scores <= score))}
-            row |= {"prompt": entry.words[side].prompt, "completion": entry.words[side].answer}
-            rows.append(row | ({"side": SIDES[side]} if self._index.sides == 2 else {}))
-        return rows
-
     def _column(self, name: str) -> tuple[list[str], NDArray[np.int64]]:
         """Its values, and which of them each row that counts has. Case and outer spaces make no other value."""
         codes: dict[str, tuple[int, str]] = {}
@@ -192,12 +183,6 @@ class Attributor:
 def _check_count(count: int, name: str) -> None:
     if not isinstance(count, int | np.integer) or count < 1:
         raise InputError(f"`{name}` is {count!r}, but should be a whole number from 1.")
-
-
-def _best(scores: NDArray[Any], count: int) -> NDArray[np.int64]:
-    """The places of the highest scores, highest first."""
-    top = np.sort(np.argpartition(-scores, min(count, len(scores)) - 1)[:count])
-    return top[np.argsort(-scores[top], kind="stable")]
 
 
 def _influence(scores: Scores, values: list[str], codes: NDArray[np.int64]) -> list[dict[str, Any]]:

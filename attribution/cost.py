@@ -7,9 +7,7 @@ as many again for the weights.
 import logging
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-
-import torch
-from transformers import AutoModelForCausalLM
+from typing import Any
 
 from attribution import pretrained
 from attribution.corpus import words
@@ -17,7 +15,8 @@ from attribution.setup import Setup
 from attribution.tokens import MAX_TOKENS
 from attribution.training import STEP_QUERIES, STEP_SUBSETS, layers_used
 from lmbase.data.rows import Row, sequences_of
-from lmbase.models import inference_place, load_config
+from lmbase.footprint import shape_of
+from lmbase.models import inference_place
 from lmbase.progress import duration
 from quant.timing import sample, seconds
 
@@ -33,21 +32,26 @@ def announce(setup: Setup) -> None:
     corpus.ledger.show()
     if held_out := len(corpus.ledger.rows) - len(corpus.rows):
         log.info(f"The run held out {held_out} of them, which therefore score 0")
-    if parts := [*_of_the_model(setup), *_of_the_encoder(setup)]:
-        device, dtype = inference_place()
-        matrix = sample(size := 1024 if device.type == "cpu" else 4096, size, device).to(dtype)
-        rate = _EFFICIENCY * 2 * size**3 / seconds(lambda: matrix @ matrix.T, device)
-        log.info("Estimated cost:" + "".join(f"\n  {duration(count / rate)} for {part}" for part, count in parts))
+    if parts := stages(setup):
+        log.info(
+            "Estimated cost:" + "".join(f"\n  {duration(part['seconds'])} for {part['what']}" for part in parts)
+        )
+
+
+def stages(setup: Setup) -> list[dict[str, Any]]:
+    if not (parts := [*_of_the_model(setup), *_of_the_encoder(setup)]):
+        return []
+    device, dtype = inference_place()
+    matrix = sample(size := 1024 if device.type == "cpu" else 4096, size, device).to(dtype)
+    rate = _EFFICIENCY * 2 * size**3 / seconds(lambda: matrix @ matrix.T, device)
+    return [{"what": part, "seconds": round(count / rate, 1)} for part, count in parts]
 
 
 def _of_the_model(setup: Setup) -> Iterator[Part]:
     if not (setup.fine_tunes or setup.recipe.reads_gradients):
         return
-    source, rows = setup.model.weights, setup.corpus.rows
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(load_config(source), trust_remote_code=source.trust_remote_code)
-    head = model.get_output_embeddings().weight.numel()
-    body = model.num_parameters(exclude_embeddings=True) - (0 if model.config.tie_word_embeddings else head)
+    shape, rows = shape_of(setup.model), setup.corpus.rows
+    body, head = shape.body, shape.head
 
     def forward(rows: Sequence[Row]) -> int:
         return sum(2 * (body * len(sequence.context) + head * sequence.count) for sequence in sequences_of(rows))

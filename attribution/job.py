@@ -6,12 +6,15 @@ from typing import Any
 
 from attribution import methods, trust
 from attribution.baselines import Random, Tfidf
+from attribution.corpus import words
 from attribution.embedder import Embedder
 from attribution.encoder import AirRep
+from attribution.findings import ranked
 from attribution.index import Index
 from attribution.labels import QUERIES
 from attribution.lessons import Material
 from attribution.logra import TEACHER, Logra
+from attribution.plan import sample
 from attribution.queries import style_of
 from attribution.setup import Setup
 from attribution.training import Training
@@ -22,6 +25,7 @@ from lmbase.runs import ENCODER, INDEX, LABELS, RunWriter
 
 # Rows that settle a corpus's vocabulary, and LoGra's whitening.
 _TFIDF_ROWS, _LOGRA_ROWS = 100_000, 2000
+_EXAMPLES = 3
 
 
 def run(setup: Setup, folder: RunWriter, progress: Progress) -> dict[str, Any]:
@@ -44,6 +48,7 @@ def run(setup: Setup, folder: RunWriter, progress: Progress) -> dict[str, Any]:
     index, total = Index.create(folder.path / INDEX, embedder, corpus.sides), len(corpus.table.records)
     index.add(corpus, lambda done: progress("Index", done, total))
     metrics: dict[str, Any] = {"index": {"rows": len(corpus.rows)}, "verdict": trust.UNMEASURED}
+    metrics["examples"] = _examples(setup, index, embedder)
     if material:
         # Whoever gives a trained encoder may not have its untrained base.
         cheap = [name for name in ("tfidf", "untrained", "random") if not (name == "untrained" and setup.reuses)]
@@ -51,6 +56,18 @@ def run(setup: Setup, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         metrics["lds"] = trust.measure({recipe.method: embedder} | baselines, material, progress)
         metrics["verdict"] = trust.verdict(metrics["lds"]["methods"]) + (trust.REUSED if setup.reuses else "")
     return metrics | {"seconds": round(time.monotonic() - started, 3)}
+
+
+def _examples(setup: Setup, index: Index, embedder: Embedder) -> list[dict[str, Any]]:
+    """A few of the corpus's own answers, each with the other rows that support it most, for the report."""
+    corpus, examples = setup.corpus, []
+    for number in sample(list(corpus.rows), _EXAMPLES, f"{setup.recipe.seed} examples"):
+        answer, counts = corpus.answers([number])[0], index.counts.copy()
+        counts[number] = False
+        if counts.any():
+            rows = ranked(index, index.scores(embedder.embed([answer]))[0], counts, _EXAMPLES)
+            examples.append({"prompt": words(answer).prompt, "completion": words(answer).answer, "most": rows})
+    return examples
 
 
 def _ready_made(setup: Setup, method: str) -> Embedder:

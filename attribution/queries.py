@@ -92,10 +92,7 @@ class Asker:
 
     def _answered(self, example: Example) -> Example:
         model, renderer = self._model
-        if isinstance(asked := renderer.as_rendered(example), Text):  # An answer could merge with its last token.
-            prompt = renderer.template.encode(renderer.template.opening(asked.prompt))
-        else:
-            prompt = renderer.render(0, asked)[0].prompt
+        prompt = renderer.prompt(example)
         if (key := prompt.tobytes()) not in self._answers:
             [self._answers[key]] = generation.answer(model, renderer.template, [prompt], _LONGEST_ANSWER)
         written = self._answers[key]

@@ -16,7 +16,7 @@ from lmbase.data.splits import divide
 from lmbase.data.tables import Wanted
 from lmbase.errors import InputError
 from lmbase.hub import ModelSource, locate_model
-from lmbase.runs import Run, is_run
+from lmbase.runs import Run, check_start, is_run
 from lmbase.section import Section, complaint
 
 log = logging.getLogger(__name__)
@@ -73,8 +73,7 @@ class Subject:
             return self.model
         name, trusts = self.trained.model, self.recipe.trust_remote_code
         source = locate_model(name, self.trained.revision, trust_remote_code=trusts)
-        if source.fingerprint() != self.run.record["model_fingerprint"]:
-            raise InputError(f"The weights in {name} have changed since {self.run.path} started from them.")
+        check_start(self.run, source.fingerprint())
         return source
 
     def tuning(self, data: CorpusConfig, *, pairs: bool) -> TuningRecipe:

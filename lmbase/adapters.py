@@ -29,11 +29,17 @@ _UNTRAINED_DISTANCE = 0.06
 def train_all(model: Any) -> Any:
     if isinstance(model, PeftModel):
         log.info("The starting model is an adapter; it is merged into its base, and all weights train")
-        base = model.merge_and_unload() if not _is_quantized(model) else _merge_dequantized(model)
-        return base.requires_grad_()
+        return merged(model).requires_grad_()
     if _is_quantized(model):
         raise InputError("The model's weights are quantized and cannot train. Add `lora: {r: 16}`.")
     return model
+
+
+def merged(model: Any) -> Any:
+    """A model of floats with no adapter, which computes what this one does."""
+    if not isinstance(model, PeftModel):
+        return model.dequantize(torch.float32) if _is_quantized(model) else model
+    return _merge_dequantized(model) if _is_quantized(model) else model.merge_and_unload()
 
 
 def _is_quantized(model: Any) -> bool:

@@ -12,12 +12,33 @@ from lmbase.errors import InputError
 from quant.linear import steady
 
 _BATCH = 8
+# Rules of a generation config that only `generate` follows.
+RULES = (
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "min_length",
+    "min_new_tokens",
+    "min_p",
+)
+_UNSHAPED: dict[str, Any] = dict.fromkeys(RULES) | {
+    "top_k": 0,
+    "top_p": 1.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+}
 
 
 class Answer(NamedTuple):
     text: str
     ids: list[int]
-    stopped: bool  # by itself, before the limit
+    stop: list[int]  # the token that it ended with, if it did so before the limit
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self.stop)
 
     @property
     def tokens(self) -> int:
@@ -40,11 +61,13 @@ def answer(
     max_new_tokens: int,
     *,
     temperature: float = 0.0,
+    unshaped: bool = False,
     streamer: Any = None,
 ) -> list[Answer]:
-    """Greedy unless a temperature is given."""
+    """Greedy unless a temperature is given. `unshaped` draws without the rules of the generation config."""
     stops, answers = stop_ids(model, template), []
     sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    sampling |= _UNSHAPED if unshaped else {}
     model.eval()
     for start in range(0, len(prompts), _BATCH):
         batch = [torch.tensor(ids, device=model.device).long() for ids in prompts[start : start + _BATCH]]
@@ -67,5 +90,5 @@ def answer(
         for tokens in written[:, ids.shape[1] :].tolist():
             length = next((index for index, token in enumerate(tokens) if token in stops), len(tokens))
             text = template.tokenizer.decode(tokens[:length], skip_special_tokens=True).strip()
-            answers.append(Answer(text, tokens[:length], stopped=length < len(tokens)))
+            answers.append(Answer(text, tokens[:length], tokens[length : length + 1]))
     return answers

@@ -45,6 +45,11 @@ class ModelSource:
         return digest.hexdigest()
 
     @property
+    def identity(self) -> str:
+        """The same for the same weights, wherever their folder is."""
+        return f"{self.name}@{self.revision}" if self.revision else self.fingerprint()
+
+    @property
     def options(self) -> dict[str, str | bool | None]:
         """For `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -72,6 +77,12 @@ def locate_model(name: str, revision: str | None = None, *, trust_remote_code: b
             adapter["base_model_name_or_path"], adapter.get("revision"), trust_remote_code=trust_remote_code
         )
     return ModelSource(name, revision, base, quant, trust_remote_code)
+
+
+def is_classifier(source: ModelSource) -> bool:
+    weights = source.weights
+    file = _config_on_hub(weights.name, weights.revision) if weights.revision else Path(weights.name) / _CONFIG
+    return "ForSequenceClassification" in file.read_text(encoding="utf-8")
 
 
 def _config_in(folder: Path) -> Path:

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from lmbase.errors import InputError, first_line
 FORMAT_VERSION = 1
 SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
 LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
-_PRODUCTS = {"prompts": "a system prompt", "attribution": "an index of rows"}
+OUTCOMES, REPORT = "rows.jsonl", "report.html"
+_PRODUCTS = {"evaluate": "figures", "prompts": "a system prompt", "attribution": "an index of rows"}
 _RECORD, _LOCK, _PARTIAL = "run.json", ".lock", ".partial"
 
 
@@ -71,6 +72,11 @@ class Run:
         return self._result(SYSTEM_PROMPT).read_bytes().decode()
 
     @property
+    def report_path(self) -> Path:
+        """One page that shows the run, and needs no other file."""
+        return self._result(REPORT)
+
+    @property
     def _product(self) -> str:
         return _PRODUCTS.get(self.task, "a model")
 
@@ -89,6 +95,23 @@ class Run:
         if is_newer:
             raise InputError(f"{file} was written by a newer Trimtab. Upgrade to open it.")
         return content
+
+
+def read_lines(run: Run, name: str) -> list[dict[str, Any]]:
+    """One of a run's JSONL files. One that the run had no cause to write is empty."""
+    file = run.path / name
+    try:
+        return [json.loads(line) for line in file.read_bytes().splitlines()] if file.exists() else []
+    except ValueError as error:
+        raise InputError(f"{file} is damaged ({first_line(error)}).") from error
+
+
+def check_start(run: Run, fingerprint: str) -> None:
+    """That a training run's starting weights are still what they were."""
+    if fingerprint != run.record["model_fingerprint"]:
+        raise InputError(
+            f"The weights in {run.record['recipe']['model']} have changed since {run.path} started from them."
+        )
 
 
 def earlier_run(path: Path) -> Run | None:
@@ -151,6 +174,9 @@ class RunWriter:
         self.write_json("metrics.json", {"format_version": FORMAT_VERSION, **metrics})
         self.log("finished")
         self.record(status="finished")
+
+    def write_lines(self, name: str, entries: Iterable[Mapping[str, Any]]) -> None:
+        self.write(name, "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries))
 
     def write_json(self, name: str, content: Mapping[str, Any]) -> None:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from lmbase.chat.calls import Caller
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
-from lmbase.chat.requests import ChatFunction, ChatModel, FunctionModel, Sampling
+from lmbase.chat.requests import ANSWERING, JUDGING, ChatFunction, ChatModel, FunctionModel, Sampling
 from lmbase.errors import InputError
 
 Actor = ChatModelConfig | ChatFunction
-_ANSWERING, _WRITING, _GUIDED = Sampling(256, 0.0), Sampling(2048, 1.0), Sampling(64, 0.7)
+_WRITING, _GUIDED = Sampling(2048, 1.0), Sampling(64, 0.7)
 _SAMPLING = set(Sampling._fields)
 
 
@@ -39,7 +39,7 @@ class Cast:
             self.models["judge"] = optimizer
 
     def sampling(self, role: str) -> Sampling:
-        default = _ANSWERING if role == "base" else _WRITING._replace(temperature=0.0)
+        default = ANSWERING if role == "base" else JUDGING
         if role == "optimizer":
             default = _GUIDED if self.is_guided else _WRITING
         actor = self._actors.get(role)

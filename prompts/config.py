@@ -1,13 +1,12 @@
 """The recipe of the `prompts` task."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig
+from lmbase.chat.config import ChatModelConfig, check_is_prompt
 from lmbase.section import Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
@@ -102,8 +101,7 @@ class Settings(Section):
         search = self.search
         others = {f"evaluation.compare.{name}": text for name, text in self.evaluation.compare.items()}
         for key, text in ({"system_prompt": self.system_prompt} | others).items():
-            if re.fullmatch(r"\S+\.(txt|md)", text):
-                raise SettingError(key, "names a file, and takes the prompt itself. Paste its text.")
+            check_is_prompt(key, text)
         if search.rounds and not search.user_candidates and not search.system_candidates:
             raise SettingError("search", "has no candidates to write. To score only, set `rounds: 0`.")
         if self.evaluation.adaptation_rounds and not search.user_candidates:

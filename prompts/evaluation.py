@@ -8,6 +8,7 @@ from typing import Any
 from lmbase.data.records import place_of
 from lmbase.errors import InputError
 from lmbase.tasks.grading import Grader, Trial
+from lmbase.tasks.outcomes import outcomes_of
 from prompts import evidence
 from prompts.config import AFTER, ALLOWANCE, BEFORE
 from prompts.lineage import Lineage
@@ -27,6 +28,7 @@ class Evaluation:
     def __init__(self, grader: Grader) -> None:
         self._grader = grader
         self.answers: list[dict[str, Any]] = []
+        self.outcomes: list[dict[str, Any]] = []
 
     def table(self, name: str, columns: Columns) -> dict[str, Any]:
         tasks: dict[str, tuple[Any, dict[str, evidence.Graded]]] = {}
@@ -45,6 +47,13 @@ class Evaluation:
         figures = evidence.table(tasks)
         for split in columns[BEFORE][1]:
             figures["tasks"][split.task.name]["metric"] = split.task.metric_name
+            graded = tasks[split.task.name][1]
+            sides = (
+                {"model": graded[AFTER], "reference": graded[BEFORE]}
+                if AFTER in graded
+                else {"model": graded[BEFORE]}
+            )
+            self.outcomes += outcomes_of(split.task, sides) if name != "adaptation" else []
         return figures
 
     def adaptation(

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbase.chat.requests import Reply
-from lmbase.tasks.metrics import Floats, Grade, Metric
+from lmbase.figures import Floats
+from lmbase.tasks.metrics import Grade, Metric
 from lmbase.tasks.task import identity
 from prompts.config import BEFORE
 from prompts.splits import CHANCE_OVERLAP

@@ -1,13 +1,13 @@
 """A `prompts` recipe, from its files to the results in a run folder."""
 
-import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lmbase.chat.config import ChatModelConfig, as_section
+from lmbase.chat.config import as_section, pinned
 from lmbase.progress import Progress
-from lmbase.runs import FORMAT_VERSION, REPLIES, SYSTEM_PROMPT, RunWriter
+from lmbase.runs import FORMAT_VERSION, OUTCOMES, REPLIES, SYSTEM_PROMPT, RunWriter
+from lmbase.tasks.outcomes import basis_of
 from lmbase.tasks.task import Task
 from prompts.cast import Cast
 from prompts.config import PromptsRecipe
@@ -27,7 +27,7 @@ class PromptJob:
         )
         self._study = Study(source, unseen, recipe)
         sections = {
-            key: _pinned(as_section(model), earlier.get(key)) for key in ROLES if (model := getattr(recipe, key))
+            key: pinned(as_section(model), earlier.get(key)) for key in ROLES if (model := getattr(recipe, key))
         }
         is_judged = any(task.rubric for task in self._study.tasks)
         actors = {ROLES[key]: section for key, section in sections.items()}
@@ -48,6 +48,11 @@ class PromptJob:
     def check(self) -> None:
         self._study.check(self._cast)
 
+    def inspect(self, shown: int) -> dict[str, Any]:
+        found = self._study.inspect(shown)
+        found["estimates"]["memory_bytes"] = sum(model.memory() for model in set(self._cast.models.values()))
+        return found
+
     def run(self, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         folder.log("started")
         result = self._study.run(self._cast, Path(self.recipe.cache or folder.path / REPLIES), progress)
@@ -55,19 +60,10 @@ class PromptJob:
             role: model.describe() | self._cast.sampling(role)._asdict()
             for role, model in self._cast.models.items()
         }
-        folder.record(paths=paths | {"guided": self._cast.is_guided})
+        folder.record(paths=paths | {"guided": self._cast.is_guided}, basis={"tasks": basis_of(self._study.tasks)})
         folder.write(SYSTEM_PROMPT, result.system_prompt)
         folder.write_json("user_prompts.json", {"format_version": FORMAT_VERSION, "prompts": result.user_prompts})
-        folder.write("lineage.jsonl", _lines(result.lineage))
-        folder.write("answers.jsonl", _lines(result.answers))
+        folder.write_lines("lineage.jsonl", result.lineage)
+        folder.write_lines("answers.jsonl", result.answers)
+        folder.write_lines(OUTCOMES, self._study.outcomes)
         return result.metrics
-
-
-def _pinned(section: ChatModelConfig, earlier: Any) -> ChatModelConfig:
-    if section.revision or section.base_url or not isinstance(earlier, dict) or earlier["name"] != section.name:
-        return section
-    return section.model_copy(update={"revision": earlier.get("revision")})
-
-
-def _lines(entries: Iterable[Mapping[str, Any]]) -> str:
-    return "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)

@@ -13,6 +13,7 @@ from lmbase.errors import InputError
 from lmbase.progress import Progress
 from lmbase.tasks.grading import Grader, Trial
 from lmbase.tasks.metrics import Case
+from lmbase.tasks.survey import requests_of, survey_of
 from lmbase.tasks.task import Task
 from prompts import evaluation, evidence, plan, splits
 from prompts.cast import Cast
@@ -48,6 +49,7 @@ class Study:
 
     def __init__(self, source: Sequence[Task], unseen: Sequence[Task], settings: Settings) -> None:
         self._settings, self.tasks = settings, [*source, *unseen]
+        self.outcomes: list[dict[str, Any]] = []  # of the test rows, once it has run
         self._source, self._unseen = splits.split_tasks(source, unseen, settings)
         if settings.evaluation.induced_prompts:
             evaluation.check_inducible(self._unseen)
@@ -76,6 +78,22 @@ class Study:
         ]
         for role, model in cast.models.items():
             model.check([request for trial in longest for request in trial.requests() if role == "base"])
+
+    def inspect(self, shown: int) -> dict[str, Any]:
+        every, planned = self._source + self._unseen, plan.whole(self._source, self._unseen, self._settings)
+        trials = [
+            Trial(split.task, self._settings.system_prompt, split.task.prompts[0], split.test) for split in every
+        ]
+        calls = {
+            "model": planned.search + planned.evaluation,
+            "optimizer": planned.optimizer_with_retries,
+            "judge": planned.judge,
+        }
+        return {
+            "findings": {split.task.name: survey_of(split.train, split.test) for split in every},
+            "masks": [mask for trial in trials for mask in requests_of(trial, shown)],
+            "estimates": {"calls": {role: count for role, count in calls.items() if count}},
+        }
 
     def run(self, cast: Cast, cache: Path | None, progress: Progress) -> Result:
         started, planned = time.monotonic(), plan.whole(self._source, self._unseen, self._settings)
@@ -123,6 +141,7 @@ class Study:
         if rounds := settings.evaluation.adaptation_rounds:
             metrics["adaptation"], adapted = tests.adaptation(systems, given, rounds, start)
             users |= adapted
+        self.outcomes = tests.outcomes
         changed = {task for task in self.tasks if task.name in users and task.prompts != [users[task.name]]}
         tables = {"source": source, "adaptation": unseen}
         metrics["verdicts"] = _verdicts(

@@ -1,19 +1,24 @@
 """The `trimtab` command. Each command imports what it needs, so that help and mistakes are quick."""
 
+import json
 import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
 from lmbase.errors import InputError, TrainingError
 from trimtab import __version__, bundled
-from trimtab.terminal import console, inert, show_tuning_results
+from trimtab.terminal import console, inert, reporting
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 Trust = Annotated[bool, typer.Option("--trust-remote-code", help="Let the model run code of its own.")]
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled recipe.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Such as train.learning_rate=1e-5.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Page = Annotated[Path | None, typer.Option(help="Also write it all to this .html file.")]
 Indexed = Annotated[Path, typer.Argument(help="A finished attribution run's folder.")]
 
 
@@ -31,14 +36,10 @@ def _options(
 
 
 @app.command()
-def run(
-    recipe: Annotated[str, typer.Argument(help="A YAML file, or the name of a bundled recipe.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="Such as train.learning_rate=1e-5.")] = None,
-) -> None:
+def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Run a recipe. The same command again resumes it."""
     from trimtab import runner
-    from trimtab.attribution_results import show_attribution_results
-    from trimtab.prompt_results import show_prompt_results
+    from trimtab.results import attribution, evaluation, prompts, tuning
 
     def terminate(number: int, frame: Any) -> None:
         _exit("Stopped. The same command resumes the run.", 128 + number)
@@ -46,8 +47,84 @@ def run(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, terminate)
     done = runner.run(recipe, overrides)
-    shows = {"prompts": show_prompt_results, "attribution": show_attribution_results}
-    shows.get(done.task, show_tuning_results)(done)
+    shows = {
+        "prompts": prompts.show_prompt_results,
+        "attribution": attribution.show_attribution_results,
+        "evaluate": evaluation.show_evaluation_results,
+    }
+    shows.get(done.task, tuning.show_tuning_results)(done)
+    console().print(inert(f"The report is {done.report_path}"), soft_wrap=True)
+
+
+@app.command()
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    rows: Annotated[int, typer.Option(min=0, help="Rows to show as the model gets them.")] = 1,
+    as_json: Json = False,
+) -> None:
+    """Show what a recipe would learn from and what it would cost, without loading weights."""
+    from trimtab import checking
+    from trimtab.results.checking import show_check
+
+    with reporting():
+        found = checking.check(recipe, overrides, rows)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_check(found)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[Path], typer.Argument(help="Finished runs. The others are set against the first.")],
+    answers: Annotated[int, typer.Option(min=0, help="Prompts whose answers are printed side by side.")] = 3,
+    html: Page = None,
+    as_json: Json = False,
+) -> None:
+    """Put runs side by side, with paired intervals and a verdict."""
+    from trimtab import comparing
+    from trimtab.report import pages
+    from trimtab.report.answers import page_of_comparison
+    from trimtab.results.comparison import show_comparison
+
+    pages.check_free(html)
+    found = comparing.compare(runs)
+    if html:
+        pages.save(html, page_of_comparison(found))
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_comparison(found, answers)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A finished training or prompts run's folder.")],
+    to: Annotated[Path, typer.Option(help="A new folder.")],
+    system: Annotated[str | None, typer.Option(help="A system prompt to build into the chat template.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"], typer.Option(help="Of the saved weights.")
+    ] = "float32",
+    trust_remote_code: Trust = False,
+) -> None:
+    """Write a run as one merged model, and verify it by its logits."""
+    from align.shipment import settle
+    from lmbase.runs import Run
+
+    shipment = settle(Run(run), to, dtype, system, trust_remote_code=trust_remote_code)
+    from align.export import export
+
+    with reporting():
+        record = export(shipment)
+    for key, subject in (("verified", "the trained model"), ("against_halo", "the same in HALO's arithmetic")):
+        if key in record:
+            console().print(
+                "Against {}, over {tokens} tokens: KL {kl:.2g} a token, logits within {largest_logit_gap:.2g}, "
+                "the same top token {same_top_token:.1%} of the time.".format(subject, **record[key]),
+                soft_wrap=True,
+            )
+    console().print(inert(f"The model is in {to}"), soft_wrap=True)
 
 
 @app.command()
@@ -88,15 +165,18 @@ def explain(
     by: Annotated[str | None, typer.Option(help="A column of the corpus, to add up the scores by.")] = None,
     keep: Annotated[int | None, typer.Option(min=1, help="Write only this many top rows to --to.")] = None,
     drop: Annotated[int | None, typer.Option(min=1, help="Write all but this many top rows to --to.")] = None,
-    to: Annotated[Path | None, typer.Option(help="A new file, in the corpus's format.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    to: Annotated[Path | None, typer.Option(help="A new file: in the corpus's format, or JSONL.")] = None,
+    html: Page = None,
+    as_json: Json = False,
     trust_remote_code: Trust = False,
 ) -> None:
     """Rank the training rows behind an answer."""
     from trimtab import explaining
 
     asked = explaining.Question(prompt, response, queries, top, by)
-    explaining.explain(run, asked, explaining.Copy(keep, drop, to), as_json=as_json, trusts=trust_remote_code)
+    explaining.explain(
+        run, asked, explaining.Copy(keep, drop, to), html, as_json=as_json, trusts=trust_remote_code
+    )
 
 
 @app.command()

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from attribution.subject import finished_run
 from lmbase.errors import InputError
-from trimtab.attribution_results import MEANING, show_explanation
+from trimtab.report import pages
+from trimtab.report.answers import page_of_explanations
+from trimtab.results.attribution import MEANING, show_explanation
 from trimtab.terminal import console, inert, reporting
 
 if TYPE_CHECKING:
@@ -40,13 +42,16 @@ class Copy(NamedTuple):
             raise InputError(f"{self.to} exists. Name a new file.")
 
 
-def explain(run: Path, question: Question, copy: Copy, *, as_json: bool, trusts: bool) -> None:
+def explain(run: Path, question: Question, copy: Copy, page: Path | None, *, as_json: bool, trusts: bool) -> None:
     asked = question.queries()
     copy.check()
+    pages.check_free(page)
     with reporting():
         attributor = _load(run, trusts)
         explanations = attributor.explain(asked, top=question.top, by=question.by)
         result: dict[str, Any] = {"meaning": MEANING, "trust": attributor.trust, "queries": explanations}
+        if page:
+            pages.save(page, page_of_explanations(run, result, question.by))
         if not as_json:
             for explanation in explanations:
                 show_explanation(explanation, question.by)

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from align.config import BPORecipe, TuningRecipe
+from align.evaluation.config import EvaluateRecipe
+from align.evaluation.job import EvaluationJob
+from align.evaluation.subject import Subject as Evaluated
 from attribution.config import AttributionRecipe
 from attribution.corpus import read_corpus
 from attribution.subject import Subject
-from lmbase.data.config import CorpusConfig, HubData
+from lmbase.data.config import HubData, RenderingConfig
 from lmbase.data.splits import read_tables, show
 from lmbase.errors import TrainingError
 from lmbase.hub import locate_model, pin_dataset
@@ -18,7 +21,7 @@ from lmbase.runs import RunWriter
 from prompts.job import PromptJob
 from trimtab.schema import AnyRecipe
 
-Data = TypeVar("Data", bound=CorpusConfig)
+Data = TypeVar("Data", bound=RenderingConfig)
 Runner = Callable[[RunWriter, Progress], dict[str, Any]]
 
 
@@ -28,6 +31,7 @@ class Job(NamedTuple):
     weights: str  # a fingerprint
     begin: Callable[[], None]  # the last checks and notes, before the folder is written to
     run: Runner
+    inspect: Callable[[int], dict[str, Any]]  # what `trimtab check` shows, with this many rows in full
 
 
 def prepare(recipe: AnyRecipe, earlier: Mapping[str, Any]) -> Job:
@@ -36,8 +40,20 @@ def prepare(recipe: AnyRecipe, earlier: Mapping[str, Any]) -> Job:
         return _tuning(recipe, earlier)
     if isinstance(recipe, AttributionRecipe):
         return _attribution(recipe, earlier)
+    if isinstance(recipe, EvaluateRecipe):
+        evaluation = EvaluationJob(
+            Evaluated(recipe.model_copy(update={"data": _pinned_data(recipe.data, earlier)}), earlier)
+        )
+        return Job(
+            evaluation.recipe,
+            evaluation.data,
+            evaluation.weights,
+            evaluation.check,
+            evaluation.run,
+            evaluation.inspect,
+        )
     job = PromptJob(recipe, earlier)
-    return Job(job.recipe.model_dump(exclude_none=True), job.data, job.weights, job.check, job.run)
+    return Job(job.recipe.model_dump(exclude_none=True), job.data, job.weights, job.check, job.run, job.inspect)
 
 
 def _tuning(recipe: TuningRecipe, earlier: Mapping[str, Any]) -> Job:
@@ -57,6 +73,7 @@ def _tuning(recipe: TuningRecipe, earlier: Mapping[str, Any]) -> Job:
         source.fingerprint(),
         lambda: show(job.data),
         _minding_memory(job.run),
+        job.inspect,
     )
 
 
@@ -66,13 +83,13 @@ def _attribution(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
     subject = Subject(recipe)
     reading = read_corpus(_pinned_data(subject.data(), earlier), subject.wanted)
 
-    from attribution import cost, job
+    from attribution import cost, job, survey
     from attribution.setup import Setup
 
     setup = Setup(subject, reading)
     resolved, data = setup.recipe.model_dump(exclude_none=True), {"train": setup.corpus.as_json()}
     run = _minding_memory(partial(job.run, setup))
-    return Job(resolved, data, setup.weights, partial(cost.announce, setup), run)
+    return Job(resolved, data, setup.weights, partial(cost.announce, setup), run, partial(survey.inspect, setup))
 
 
 def _minding_memory(run: Runner) -> Runner:

@@ -13,6 +13,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import models_json_schema
 
 from align.config import BPORecipe
+from align.evaluation.config import EvaluateRecipe
 from attribution.config import AttributionRecipe
 from lmbase.section import Recipe
 from prompts.config import PromptsRecipe
@@ -28,10 +29,11 @@ _HEADINGS: dict[type[Recipe], str] = {
     BPORecipe: "`sft` and `bpo`",
     PromptsRecipe: "`prompts`",
     AttributionRecipe: "`attribution`",
+    EvaluateRecipe: "`evaluate`",
 }
 # Sections that stand for their twins, which are left out.
 _TITLES = {
-    "data.train": "`data.train` and `data.eval` on the hub",
+    "data.train": "A source on the hub or in a list, in `data.train` or `data.eval`",
     "model": "`model`, `optimizer_model` and `judge_model`",
     "tasks.source": "A task, in `tasks.source` or `tasks.unseen`",
     **dict.fromkeys(("data.eval", "optimizer_model", "judge_model", "tasks.unseen"), ""),
@@ -48,6 +50,8 @@ def _markdown() -> str:
         keys = [(key, field) for key, field in keys_of(recipe) if _TITLES.get(".".join(key[:-1])) != ""]
         if recipe is AttributionRecipe:  # Its other sections are those of `bpo`.
             keys = [(key, field) for key, field in keys if key[:-1] in ((), ("labels",), ("fit",))]
+        if recipe is EvaluateRecipe:  # Its models and tasks are as in `prompts`.
+            keys = [(key, field) for key, field in keys if key[:-1] in ((), ("data",), ("samples",), ("judge",))]
         sections = list(dict.fromkeys(key[:-1] for key, _ in keys))
         keys.sort(key=lambda item: sections.index(item[0][:-1]))
         text += f"\n## {heading}\n"

@@ -1,6 +1,6 @@
 """Whether a recipe and its data are those of the run that is already in its output folder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,7 +10,6 @@ from lmbase.runs import ENCODER, LABELS, REPLIES, Run
 # Keys that leave the result as it is, up to rounding. The data is compared by its content.
 _FREE = (
     "output",
-    "samples",
     "data.train",
     "data.eval",
     "data.max_dropped",
@@ -28,7 +27,11 @@ _FREE = (
     "cache",
     "tasks.*.train",
     "tasks.*.test",
-    *(f"*model.{key}" for key in ("api_key_env", "concurrency", "timeout", "retries")),
+    *(
+        f"{model}.{key}"
+        for model in ("*model", "reference")
+        for key in ("api_key_env", "concurrency", "timeout", "retries")
+    ),
 )
 
 
@@ -45,14 +48,15 @@ def is_binding(run: Run) -> bool:
 
 def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], weights: str) -> None:
     record = run.record
-    old, new = dict(_flat(record["recipe"])), dict(_flat(recipe))
+    free = _FREE if recipe["task"] == "evaluate" else (*_FREE, "samples")
+    old, new = dict(flat(record["recipe"], free)), dict(flat(recipe, free))
     changes = [
         f"{key}: was {old.get(key, 'absent')}, is {new.get(key, 'absent')}"
         for key in old | new
         if old.get(key) != new.get(key)
     ]
     was, now = (
-        [v for key, v in flat.items() if key.endswith(("model", "model.name", "encoder"))] for flat in (old, new)
+        [v for key, v in keys.items() if key.endswith(("model", "model.name", "encoder"))] for keys in (old, new)
     )
     if was == now and record["model_fingerprint"] != weights:
         changes.append(f"model: the weights in {' or '.join(dict.fromkeys(now))} changed")
@@ -71,12 +75,14 @@ def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], wei
         )
 
 
-def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flat(section: Mapping[str, Any], without: Sequence[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             value = {str(index): item for index, item in enumerate(value)}
-        if not any(fnmatchcase(prefix + name, free) for free in _FREE):
-            yield from (_flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)])
+        if not any(fnmatchcase(prefix + name, free) for free in without):
+            yield from (
+                flat(value, without, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
+            )
 
 
 def _drawn(ledger: Mapping[str, Any]) -> str:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from lmbase.errors import first_line
-from lmbase.runs import Run, earlier_run, writing
+from lmbase.runs import REPORT, Run, earlier_run, writing
 from trimtab import __version__, yaml_text
 from trimtab.jobs import prepare
 from trimtab.recipe import Overrides, RecipeSource, load_recipe
+from trimtab.report.runs import report_of
 from trimtab.resuming import check_same, is_binding
 from trimtab.terminal import reporting
 
@@ -44,6 +45,8 @@ def run(recipe: RecipeSource, overrides: Overrides | None = None) -> Run:
                 check_same(earlier, job.recipe, job.data, job.weights)
                 if earlier.status == "finished":
                     log.info(f"{output} has already finished")
+                    if not earlier.report_path.exists():
+                        folder.write(REPORT, report_of(earlier))
                     return earlier
                 folder.record(**{key: value for key, value in earlier.record.items() if key != "error"})
             job.begin()
@@ -56,6 +59,7 @@ def run(recipe: RecipeSource, overrides: Overrides | None = None) -> Run:
             except Exception as error:
                 folder.record(status="failed", error=first_line(error))
                 raise
+            folder.write(REPORT, report_of(Run(output)))
     return Run(output)
 
 

@@ -6,17 +6,19 @@ from typing import Any, get_args
 from pydantic.fields import FieldInfo
 
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
+from align.evaluation.config import EvaluateRecipe
 from attribution.config import AttributionRecipe
 from lmbase.section import Section
 from prompts.config import PromptsRecipe
 from trimtab.yaml_text import Key
 
-AnyRecipe = TuningRecipe | PromptsRecipe | AttributionRecipe
+AnyRecipe = TuningRecipe | PromptsRecipe | AttributionRecipe | EvaluateRecipe
 TASKS: dict[str, type[AnyRecipe]] = {
     "sft": SFTRecipe,
     "bpo": BPORecipe,
     "prompts": PromptsRecipe,
     "attribution": AttributionRecipe,
+    "evaluate": EvaluateRecipe,
 }
 
 

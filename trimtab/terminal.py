@@ -5,34 +5,35 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
-from rich.table import Table
 from rich.text import Text
 
 from lmbase.progress import duration
-from lmbase.runs import Run
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE_SECONDS = 15
 _PACKAGES = ("trimtab", "attribution", "prompts", "align", "lmbase", "quant")
-_LABELS = {
-    "loss": "Loss",
-    "accuracy": "Accuracy (reward ranks chosen first)",
-    "margin": "Reward margin",
-    "likelihood_accuracy": "Chosen is the likelier, per token",
-    "chosen_token_logp": "Log-probability a token, chosen",
-    "rejected_token_logp": "Log-probability a token, rejected",
-    "answer_tokens": "Tokens in a sample answer",
-    "stop_rate": "Sample answers that stop",
-}
 
 
 def inert(text: str) -> str:
     """Control characters spelled out, so that data cannot drive the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def row_of(*cells: str) -> list[Text]:
+    return [Text(inert(cell)) for cell in cells]
+
+
+def start_of(text: str, length: int = 240) -> str:
+    text = " ".join(text.split())
+    return inert(text if len(text) <= length else text[:length] + "…")
+
+
+def end_of(text: str, length: int = 160) -> str:
+    text = " ".join(text.split())
+    return inert(text if len(text) <= length else "…" + text[-length:])
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -99,31 +100,3 @@ def reporting() -> Iterator[_Reporter]:
         for logger, level in loggers.items():
             logger.removeHandler(reporter)
             logger.setLevel(level)
-
-
-def show_tuning_results(run: Run) -> None:
-    out, metrics = console(), run.metrics
-    if samples := metrics.get("samples"):
-        table = Table("Held-out prompt", "Before", "After", show_lines=True)
-        for sample in samples:
-            prompt = sample["prompt"] if len(sample["prompt"]) <= 200 else "…" + sample["prompt"][-200:]
-            table.add_row(*(Text(inert(text)) for text in (prompt, sample["before"], sample["after"])))
-        out.print(table)
-    if after := metrics.get("eval"):
-        has_intervals = "accuracy_interval" in after
-        table = Table(f"{after['rows']} held-out rows", "Before", "After")
-        table.caption = "In brackets: 95% intervals" if has_intervals else None
-        for key, label in _LABELS.items():
-            if key in after:
-                table.add_row(label, _figure(metrics["before"], key), _figure(after, key))
-        out.print(table)
-    train = metrics["train"]
-    summary = f"{train['steps']} steps on {train['rows']} rows in {duration(train['seconds'])}."
-    out.print(inert(f"{summary} The model is in {run.model_path}"), soft_wrap=True)
-
-
-def _figure(figures: dict[str, Any], key: str) -> str:
-    if key not in figures:
-        return "-"
-    interval = figures.get(f"{key}_interval")
-    return f"{figures[key]:.3f}" + (" ({:.2f}-{:.2f})".format(*interval) if interval else "")

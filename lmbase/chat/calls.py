@@ -72,7 +72,8 @@ class Caller:
         for request in {r.digest: r for r in requests if r.digest not in self._seen}.values():
             query = "SELECT reply FROM replies WHERE model = ? AND request = ?"
             if stored := self._database.execute(query, (self._key, request.digest)).fetchone():
-                self._count(request, Reply(**json.loads(stored[0])), from_cache=True)
+                reply = Reply(**json.loads(stored[0]))
+                self._count(request, reply._replace(ids=tuple(reply.ids)), from_cache=True)
             else:
                 missing.append(request)
         if missing:

@@ -86,3 +86,15 @@ class ChatModelConfig(Section):
 
 def as_section(model: str | ChatModelConfig) -> ChatModelConfig:
     return ChatModelConfig(name=model) if isinstance(model, str) else model
+
+
+def pinned(section: ChatModelConfig, earlier: Any) -> ChatModelConfig:
+    """At the commit that an earlier run read, unless the section names one."""
+    if section.revision or section.base_url or not isinstance(earlier, dict) or earlier["name"] != section.name:
+        return section
+    return section.model_copy(update={"revision": earlier.get("revision")})
+
+
+def check_is_prompt(key: str, text: str) -> None:
+    if re.fullmatch(r"\S+\.(txt|md)", text):
+        raise SettingError(key, "names a file, and takes the prompt itself. Paste its text.")

@@ -29,10 +29,13 @@ class Request:
     stop: Stop | None = None
     opening: str = ""  # the start of the reply, written for a local model and not repeated by it
     choices: tuple[str, ...] = ()  # for a local model: the reply is the likeliest of these
+    # For a local model: the prompt as it is to be read. A draw then follows the model's own distribution, which
+    # its generation config does not shape, and the reply has its `ids`.
+    tokens: tuple[int, ...] = ()
 
     @cached_property
     def digest(self) -> bytes:
-        parts = [self.messages, self.draw, self.stop and self.stop.name, self.opening, self.choices]
+        parts = [self.messages, self.draw, self.stop and self.stop.name, self.opening, self.choices, *self.tokens]
         return xxhash.xxh3_128_digest(json.dumps(parts).encode())
 
 
@@ -41,11 +44,15 @@ class Sampling(NamedTuple):
     temperature: float
 
 
+ANSWERING, JUDGING = Sampling(256, 0.0), Sampling(2048, 0.0)
+
+
 class Reply(NamedTuple):
     text: str
     cut_off: bool = False  # by `max_tokens`
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
+    ids: Sequence[int] = ()  # with any stop token
 
     @property
     def spoken(self) -> str:
@@ -65,6 +72,9 @@ class ChatModel(Protocol):
 
     def describe(self) -> dict[str, Any]: ...
 
+    def memory(self) -> int:
+        """About how many bytes it takes in this process."""
+
     def reply(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Reply]]:
         """Each request's index with its reply, as soon as that is whole."""
 
@@ -82,6 +92,9 @@ class FunctionModel:
 
     def describe(self) -> dict[str, Any]:
         return {"function": self.identity[1]}
+
+    def memory(self) -> int:
+        return 0
 
     def reply(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Reply]]:
         texts = self._function([[dict(message) for message in request.messages] for request in requests])

@@ -33,6 +33,9 @@ class ServedModel:
             include={"name", "base_url", "max_tokens_field", "send_temperature", "extra_body"}
         )
 
+    def memory(self) -> int:
+        return 0
+
     def describe(self) -> dict[str, Any]:
         return {"server": self._config.base_url}
 
@@ -123,8 +126,8 @@ class ServedModel:
             raise ServerError(f"{self._where} sent no chat completion, but: {self._words(response)}") from None
         if choice.finish_reason == "error":
             raise ServerError(f"{self._where} failed in the middle of a reply. Run again to resume.")
-        counts = (getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens"))
-        return Reply(text, choice.finish_reason == "length", *counts)
+        read, written = (getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens"))
+        return Reply(text, choice.finish_reason == "length", read, written)
 
     def _explain(self, error: Exception) -> Exception:
         status, said = getattr(error, "status_code", None), self._words(error)

@@ -9,6 +9,7 @@ from lmbase.data import candidates
 from lmbase.data.messages import (
     MAX_TURNS,
     THINKING,
+    UNANSWERED,
     Chat,
     Example,
     Text,
@@ -39,7 +40,6 @@ ALIASES = {
     "scores": ("ratings", "rewards"),
 }
 CONTEXT = ("system", "tools", "chat_template_kwargs")
-UNANSWERED = "?"
 
 
 class Layout(NamedTuple):
@@ -150,7 +150,6 @@ def _judged(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
 
 
 def _unanswered(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
-    """With a stand-in for the answer, so that the prompt is rendered like any other."""
     return lambda row: convert({**row, "completion": UNANSWERED}, "completion")
 
 

@@ -1,6 +1,7 @@
 """Renders a table, and accounts for every row in it: kept, cut or dropped, with line and reason."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -21,9 +22,7 @@ class Renders(Protocol):
 
 @dataclass
 class Ledger:
-    source: str
-    layout: str
-    unread: list[str]  # fields
+    table: Table
     rows: list[Row] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)  # each row's place among those read, from 0
     cut: list[Entry] = field(default_factory=list)
@@ -34,11 +33,15 @@ class Ledger:
     def read(self) -> int:
         return len(self.rows) + len(self.dropped)
 
+    def examples(self, rows: Sequence[Row]) -> list[Example]:
+        numbers = dict(zip(self.rows, self.numbers, strict=True))
+        return [self.table.example(self.table.records[numbers[row]]) for row in rows]
+
     def as_json(self) -> dict[str, Any]:
         return {
-            "source": self.source,
-            "layout": self.layout,
-            "unread_fields": self.unread,
+            "source": self.table.source,
+            "layout": self.table.layout,
+            "unread_fields": self.table.unread,
             "read": self.read,
             "kept": len(self.rows),
             "truncated": len(self.cut),
@@ -49,16 +52,16 @@ class Ledger:
     def show(self) -> None:
         log.log(
             logging.WARNING if self.cut or self.dropped else logging.INFO,
-            f"{self.source} ({self.layout}): {self.read} rows read, {len(self.rows)} kept "
+            f"{self.table.source} ({self.table.layout}): {self.read} rows read, {len(self.rows)} kept "
             f"({len(self.cut)} of them cut), {len(self.dropped)} dropped"
-            + (f"\n  fields not read: {', '.join(self.unread[:20])}" if self.unread else "")
+            + (f"\n  fields not read: {', '.join(self.table.unread[:20])}" if self.table.unread else "")
             + commonest(self.dropped)
             + "".join(f"\n  cut {where(entry)}: {entry.reason}" for entry in self.cut[:3]),
         )
 
 
 def render_table(table: Table, renderer: Renders, max_dropped: float) -> Ledger:
-    ledger = Ledger(table.source, table.layout, table.unread)
+    ledger = Ledger(table)
     faults: list[Entry] = []
     for number, record in enumerate(table.records):
         try:

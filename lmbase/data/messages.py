@@ -32,6 +32,7 @@ ROLES = {
     "ipython": "tool",
 }
 THINKING = "reasoning_content"
+UNANSWERED = "?"  # stands in for an answer, so that a prompt alone is rendered like any other
 _KEYS = {"from": "role", "value": "content", "loss_weight": "weight", "thinking": THINKING, "reasoning": THINKING}
 _TEXT_PARTS, _THINKING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
@@ -189,6 +190,26 @@ def identity(example: Example) -> str:
     sides = (chat.prompt + chat.answers[0], *chat.answers[1:])
     said = ([(m["role"], m["content"].strip(), m.get("tool_calls")) for m in turns] for turns in sides)
     return "-".join(xxhash.xxh3_64_hexdigest(ascii(side).encode()) for side in said)
+
+
+def as_words(example: Example) -> tuple[str, list[str]]:
+    """The prompt and each answer, for people to read."""
+    if isinstance(example, Text) and not example.is_transcript:
+        return example.prompt, [answer.strip() for answer in example.answers]
+    chat = example.as_chat() if isinstance(example, Text) else example
+    return transcript(chat.prompt), list(map(transcript, chat.answers))
+
+
+def transcript(turns: Turns) -> str:
+    """For people and judges to read. A lone turn needs no speaker."""
+    said = [
+        m["content"]
+        + "".join(json.dumps(c["function"], ensure_ascii=False, default=str) for c in m.get("tool_calls", ()))
+        for m in turns
+    ]
+    if len(turns) == 1:
+        return str(said[0])
+    return "\n\n".join(f"{m['role'].capitalize()}: {words}" for m, words in zip(turns, said, strict=True))
 
 
 def is_transcript(text: str) -> bool:

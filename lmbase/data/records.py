@@ -1,6 +1,7 @@
 """A row as it was read, with its place, and why rows were cut or dropped."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -33,7 +34,7 @@ def place_of(row: Placed) -> dict[str, Any]:
     return {"file": row.file, "line": row.line} if row.file else {"line": row.line}
 
 
-def in_words(place: dict[str, Any]) -> str:
+def in_words(place: Mapping[str, Any]) -> str:
     return f"line {place['line']}" + (f" of {place['file']}" if "file" in place else "")
 
 

@@ -7,8 +7,8 @@ from itertools import takewhile
 import numpy as np
 import xxhash
 
-from lmbase.data.messages import Chat, Example, Text, Turns, is_learned
-from lmbase.data.rows import Row, Tokens, shared_length
+from lmbase.data.messages import UNANSWERED, Chat, Example, Text, Turns, is_learned, turn
+from lmbase.data.rows import Ids, Row, Tokens, shared_length
 from lmbase.data.templates import Passage, Template
 from lmbase.errors import RowError
 
@@ -54,6 +54,16 @@ class Renderer:
         if len(example.answers) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             raise RowError("chosen and rejected are the same" + (" after cutting" if cuts else ""))
         return Row(line, tuple(sequences), question, topic), cuts
+
+    def prompt(self, example: Example) -> Ids:
+        """What asks for the example's last answer, cut to fit."""
+        example = self.as_rendered(example)
+        if isinstance(example, Chat):
+            answer = [turn("assistant", UNANSWERED)]
+            return self.render(0, replace(example, answers=(answer,), learn_history=False))[0].prompt
+        # Not through `render`, in which an answer could merge with the prompt's last token.
+        ids = self.template.encode(self.template.opening(example.prompt))
+        return ids[-(self.max_length - 1) :] if self.max_length else ids
 
     def _pieces(self, document: Text) -> tuple[Tokens, ...]:
         """Each starts with the last token of the one before, so that every token but the first is scored once."""

@@ -67,7 +67,7 @@ class Template:
         ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=as_words, verbose=False)
         return np.array(ids, np.int32)
 
-    def encode_chat(self, turns: Turns, opening: str = "") -> Ids:
+    def encode_chat(self, turns: Turns, opening: str = "", *, to_answer: bool = True) -> Ids:
         """The prompt that asks for an answer, and that answer's opening. A special token in a turn stays text."""
         mark = "\ue000"  # Of private use, so templates pass it through; repeated until no text holds it.
         while any(mark in text for text in (opening, *(message["content"] for message in turns))):
@@ -77,7 +77,7 @@ class Template:
             return self._special.sub(lambda found: f"{mark}{self.special_tokens.index(found[0])}{mark}", text)
 
         turns = [message | {"content": marked(message["content"])} for message in turns]
-        text = self.apply(turns, to_answer=True)
+        text = self.apply(turns, to_answer=to_answer)
         self._check_context(turns, text, {})
         pieces = (text + (self._lead + marked(opening) if opening else "")).split(mark)
         return np.concatenate(

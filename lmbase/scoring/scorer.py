@@ -135,13 +135,15 @@ class Scorer(nn.Module):
         # Copies: FSDP hooks the outputs, and a sum over strided values would round differently.
         return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
-    def logps(self, rows: Sequence[Row], progress: Callable[[int], None] = lambda done: None) -> list[Tensor]:
-        """Token log-probabilities of the rows' sequences, in order, without gradients."""
+    def logps(
+        self, rows: Sequence[Row], progress: Callable[[int], None] = lambda done: None, *, describe: bool = False
+    ) -> list[Tensor]:
+        """What `forward` gives for the rows' sequences, in order, without gradients."""
         found: dict[Tokens, Tensor] = {}
         done = 0
         with self.evaluating(), steady(self.model):
             for batch in self.micro_batches(rows):
-                found.update(zip(sequences_of(batch), self(sequences_of(batch)), strict=True))
+                found.update(zip(sequences_of(batch), self(sequences_of(batch), describe), strict=True))
                 progress(done := done + len(batch))
         return [found[sequence] for sequence in sequences_of(rows)]
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Request
@@ -12,6 +13,7 @@ from lmbase.tasks.metrics import Grade
 from lmbase.tasks.quoting import quoted
 from lmbase.tasks.task import Task
 
+Work = TypeVar("Work")
 TRIES = 3
 _MARKS = ("1", "2", "3", "4", "5")
 _MARK = r"score[\s*:=\"]{0,6}(?:(?:is|of)[\s*:]{1,4})?([1-5])"
@@ -27,22 +29,40 @@ _VERDICTS = [
 
 
 def judge(caller: Caller, work: Sequence[tuple[Task, Grade]], progress: Callable[[int, int], None]) -> list[float]:
-    """Scores from 0 to 1. A verdict that cannot be read is asked for again; it never counts as a bad reply."""
-    scores: dict[int, float] = {}
+    """Scores from 0 to 1."""
+
+    def read(text: str) -> float | None:
+        marks = next(filter(None, (form.findall(text) for form in _VERDICTS)), None)
+        return (int(marks[-1]) - 1) / 4 if marks else None
+
+    def request(row: tuple[Task, Grade], attempt: int) -> Request:
+        return _request(*row, attempt, is_local=caller.model.is_local)
+
+    return verdicts(caller, work, request, read, progress)
+
+
+def verdicts(
+    caller: Caller,
+    work: Sequence[Work],
+    request: Callable[[Work, int], Request],
+    read: Callable[[str], float | None],
+    progress: Callable[[int, int], None],
+) -> list[float]:
+    """A verdict that cannot be read is asked for again; it never counts as a bad one."""
+    found: dict[int, float] = {}
     for attempt in range(TRIES):
-        pending = [index for index in range(len(work)) if index not in scores]
-        requests = [_request(*work[index], attempt, is_local=caller.model.is_local) for index in pending]
+        pending = [index for index in range(len(work)) if index not in found]
+        requests = [request(work[index], attempt) for index in pending]
         for index, reply in zip(pending, caller.ask(requests, progress), strict=True):
-            if marks := next(filter(None, (form.findall(reply.spoken) for form in _VERDICTS)), None):
-                scores[index] = (int(marks[-1]) - 1) / 4
-            else:
+            if (verdict := read(reply.spoken)) is None:
                 unread = reply
-        if len(scores) == len(work):
-            return [scores[index] for index in range(len(work))]
+            else:
+                found[index] = verdict
+        if len(found) == len(work):
+            return [found[index] for index in range(len(work))]
     # Or the next run would meet the same replies, even from a mended server.
-    failed = [work[index] for index in pending if index not in scores]
-    caller.forget([_request(*row, attempt, is_local=False) for row in failed for attempt in range(TRIES)])
-    fix = "Raise `judge_model.max_tokens`" if unread.cut_off else "Use another `judge_model`"
+    caller.forget([request(work[at], attempt) for at in pending if at not in found for attempt in range(TRIES)])
+    fix = "Raise its `max_tokens`" if unread.cut_off else "Use another model as the judge"
     raise InputError(f"The judge gave no score in {TRIES} tries. It wrote {unread.text[-200:]!r}. {fix}.")
 
 

@@ -8,13 +8,12 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lmbase.chat.requests import Reply, Stop
 from lmbase.errors import InputError, RowError
+from lmbase.figures import Floats, macro_f1
 from lmbase.tasks import answers
 
-Floats = NDArray[np.float64]
 MetricFunction = Callable[[str, Mapping[str, Any]], float]
 _MOST_GUESSED_LABELS, _LONGEST_SCALE = 20, 5
 
@@ -133,13 +132,12 @@ class MacroF1(Label):
     """Over the labels that are some row's target. A reply without an answer is a miss, and no class."""
 
     def totals(self, grades: Sequence[Grade], weights: Floats) -> Floats:
-        truths = [grade.answer if grade.score else grade.case.targets[0] for grade in grades]
-        true = np.array([[truth == label for label in self.labels] for truth in truths])
-        said = np.array([[grade.answer == label for label in self.labels] for grade in grades])
-        hits, support = weights @ (true & said), weights @ true
-        scores = np.divide(2 * hits, support + weights @ said, out=np.zeros_like(hits), where=support > 0)
-        means: Floats = scores.sum(1) / (support > 0).sum(1)
-        return means
+        return macro_f1(list(map(truth, grades)), [grade.answer for grade in grades])(weights)
+
+
+def truth(grade: Grade) -> str:
+    """Of a row's targets, the one that was given, or else the first."""
+    return grade.answer if grade.answer and grade.score else grade.case.targets[0]
 
 
 class Judged(Metric):

@@ -142,7 +142,13 @@ def typed(turns):
         (PAST | {"output": ["I can help", "I might", "I cannot"]}, {}),
         (PAST | {"responses": THREE, "scores": [2, "3.5", -1]}, {}),
         ({"prompt": HISTORY, "generations": THREE, "ranks": [2, 1, 3]}, {}),
-        ({"prompt": TRANSCRIPT, "answers": [{"answer": a, "Rank": r} for a, r in zip(THREE, "213", strict=True)]}, {}),
+        (
+            {
+                "prompt": TRANSCRIPT,
+                "answers": [{"answer": a, "Rank": r} for a, r in zip(THREE, "213", strict=True)],
+            },
+            {},
+        ),
         (PAST | {"completions": [{"response": a, "score": s} for a, s in zip(THREE, [5, 9, 1], strict=True)]}, {}),
         (
             PAST | {"a": "I cannot", "b": "I can help", "x": 2, "y": "0", "z": "2"},
@@ -163,7 +169,9 @@ def test_sharegpt_and_alpacas_history_are_learned_like_messages():
 
 def test_orcas_and_dollys_columns_need_no_renaming_and_what_is_not_read_is_named():
     row = {"id": 1, "system_prompt": "Be", "Question": "Add", "context": "1 1", "response": "2", "answer": "3"}
-    assert example(row, pairs=False) == Chat([turn("system", "Be"), turn("user", "Add\n\n1 1")], ([turn("assistant", "2")],))
+    assert example(row, pairs=False) == Chat(
+        [turn("system", "Be"), turn("user", "Add\n\n1 1")], ([turn("assistant", "2")],)
+    )
     assert Table("rows", [Record(1, row)], {}, "answers").unread == ["id", "answer"]
 
 
@@ -176,7 +184,9 @@ def test_every_spelling_of_a_tool_call_gives_the_one_that_templates_take():
         {"from": "function_call", "value": json.dumps(call)},
         {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(call)}]},
     ):
-        found = example({"messages": [HISTORY[0], said, {"from": "observation", "value": {"sum": 1}}, *GOOD]}, pairs=False)
+        found = example(
+            {"messages": [HISTORY[0], said, {"from": "observation", "value": {"sum": 1}}, *GOOD]}, pairs=False
+        )
         assert found.prompt[1:] == [
             turn("assistant", "") | {"tool_calls": [{"type": "function", "function": call}]},
             turn("tool", '{"sum": 1}'),

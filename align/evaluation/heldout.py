@@ -1,19 +1,17 @@
-"""Held-out figures, from token log-probabilities and from sample answers."""
+"""A training run's held-out figures, from token log-probabilities and from sample answers."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 import torch
-from scipy.stats import binomtest
 from torch import Tensor
 
 from align.config import LossConfig
 from align.losses import pair_losses
+from lmbase.figures import wilson
 from lmbase.generation import Answer
 
-log = logging.getLogger(__name__)
 # Nats a token: the chosen answers have become less than half as likely, token for token.
 _DEGENERATION = 0.7
 
@@ -47,21 +45,17 @@ def answer_figures(answers: Sequence[Answer]) -> dict[str, Any]:
     }
 
 
-def warn_of_degeneration(before: dict[str, Any], after: dict[str, Any]) -> None:
+def signs_of_degeneration(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
     """Margins can rise while the model gets worse at both answers."""
     if (fall := before.get("chosen_token_logp", 0) - after.get("chosen_token_logp", 0)) > _DEGENERATION:
-        log.warning(
+        yield (
             f"The chosen answers lost {fall:.2f} in log-probability a token, so the model may be degenerating. "
             "Read the samples; lower the learning rate, raise `loss.beta`, or set `loss.sft_weight`."
         )
     if before.get("stop_rate", 0) - after.get("stop_rate", 0) >= 0.5:
-        log.warning("Far fewer sample answers end by themselves than before training. Read them.")
+        yield ("Far fewer sample answers end by themselves than before training. Read them.")
 
 
 def _share(name: str, hits: Tensor) -> dict[str, Any]:
-    """With Wilson's 95% interval."""
-    test = binomtest(int(hits.sum()), len(hits))
-    return {
-        name: float(test.statistic),
-        f"{name}_interval": list(map(float, test.proportion_ci(method="wilson"))),
-    }
+    share = int(hits.sum()) / len(hits)
+    return {name: share, f"{name}_interval": wilson(share, len(hits))}

@@ -1,8 +1,8 @@
 """A `prompts` run's results on the terminal."""
 
+from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Console
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
@@ -10,9 +10,9 @@ from rich.text import Text
 from lmbase.progress import duration
 from lmbase.runs import Run
 from prompts.config import BEFORE
-from trimtab.terminal import console, inert
+from trimtab.terminal import console, inert, row_of
 
-_TITLES = {
+TITLES = {
     "source": "Source tasks",
     "unseen": "Unseen tasks",
     "adaptation": "Unseen tasks, with tuned user prompts",
@@ -26,9 +26,9 @@ _STOPS = {
 
 def show_prompt_results(run: Run) -> None:
     out, metrics = console(), run.metrics
-    for name, title in _TITLES.items():
+    for name, title in TITLES.items():
         if name in metrics:
-            out.print(_table(title, metrics[name]))
+            out.print(score_table(title, metrics[name]))
     for column, points in metrics.get("adaptation", {}).get("curves", {}).items():
         steps = ", ".join(f"{100 * point['score']:.1f} ({point['calls']:,} calls)" for point in points)
         out.print(f"Tuning user prompts for `{column}`, the score by round: {steps}", soft_wrap=True)
@@ -36,14 +36,15 @@ def show_prompt_results(run: Run) -> None:
         out.print(Panel(Text(inert(run.system_prompt)), title="The new system prompt", title_align="left"))
     for verdict in metrics["verdicts"]:
         out.print(inert(verdict), style="bold", soft_wrap=True)
-    _show_costs(out, metrics)
+    for sentence in costs(metrics):
+        out.print(sentence, soft_wrap=True)
     out.print(
         inert(f"It took {duration(metrics['seconds'])}. The prompts, lineage and answers are in {run.path}"),
         soft_wrap=True,
     )
 
 
-def _table(title: str, figures: dict[str, Any]) -> Table:
+def score_table(title: str, figures: dict[str, Any]) -> Table:
     table = Table("Task", "Majority", "Prompt", "Score", "Gain (95% interval)", "Unparsed", title=title)
     for column in table.columns[1:2] + table.columns[3:]:
         column.justify, column.no_wrap = "right", True
@@ -58,28 +59,26 @@ def _table(title: str, figures: dict[str, Any]) -> Table:
                 points = (100 * share for share in (scores["gain"], *scores["interval"]))
                 first, gain = ["", ""], "{:+.1f} ({:+.1f}, {:+.1f})".format(*points)
             cells = [*first, column, f"{100 * scores['score']:.1f}", gain, f"{scores['unparsed']:.0%}"]
-            table.add_row(*(Text(inert(cell)) for cell in cells))
+            table.add_row(*row_of(*cells))
         table.add_section()
     table.caption = f"{figures['mean']['rows']:,} test rows. Majority: always the commonest answer."
     return table
 
 
-def _show_costs(out: Console, metrics: dict[str, Any]) -> None:
+def costs(metrics: dict[str, Any]) -> Iterator[str]:
     if search := metrics.get("search"):
         rejected = "".join(
             f"; {count} rejected ({why.replace('_', ' ')})" for why, count in search["rejected"].items()
         )
-        out.print(
+        yield (
             f"The search {_STOPS[search['stop_reason']]}. Rounds: {search['rounds']}; calls: "
-            f"{search['base_calls']:,}; tries at a prompt: {search['candidates']}{rejected}.",
-            soft_wrap=True,
+            f"{search['base_calls']:,}; tries at a prompt: {search['candidates']}{rejected}."
         )
     for role, usage in metrics["calls"].items():
         notes = {"from_cache": "from the cache", "cut_off": "cut off by `max_tokens`", "empty": "empty"}
         notes["without_token_counts"] = "without token counts"
         detail = ", ".join(f"{usage[key]:,} {words}" for key, words in notes.items() if usage[key])
-        out.print(
+        yield (
             f"{role.capitalize()} model: {usage['calls']:,} calls{f' ({detail})' if detail else ''}, "
-            f"{usage['prompt_tokens']:,} tokens in and {usage['reply_tokens']:,} out.",
-            soft_wrap=True,
+            f"{usage['prompt_tokens']:,} tokens in and {usage['reply_tokens']:,} out."
         )

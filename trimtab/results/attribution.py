@@ -10,14 +10,14 @@ from rich.text import Text
 from attribution.config import NAMES
 from lmbase.progress import duration
 from lmbase.runs import Run
-from trimtab.terminal import console, inert
+from trimtab.terminal import console, end_of, inert, start_of
 
 MEANING = (
     "A higher score says that training on the row makes this answer more likely. Only the order of scores has "
     "meaning; the percentile is the share of rows that score no higher."
 )
 # By side, and by whether the pair supports the answer.
-_SIDES = {
+SIDES = {
     ("chosen", True): "Chosen, which taught it: ",
     ("chosen", False): "Chosen, in its place: ",
     ("rejected", True): "Rejected, in its favour: ",
@@ -29,21 +29,25 @@ _SHOWN_GROUPS = 10
 def show_attribution_results(run: Run) -> None:
     out, metrics = console(), run.metrics
     if measured := metrics.get("lds"):
-        first = NAMES[next(iter(measured["methods"]))]
-        table = Table("Method", "Held-out LDS", f"Lead of {first}")
-        for name, figures in measured["methods"].items():
-            lead = _figure(figures["lead"], figures["lead_interval"]) if "lead" in figures else ""
-            table.add_row(NAMES[name], _figure(figures["lds"], figures["interval"]), lead)
-        table.caption = (
-            f"How well each ranks {measured['subsets']} held-out fine-tunes for {measured['queries']} held-out "
-            "queries: 100 is perfect, and 0 is chance. In brackets: 95% intervals."
-        )
-        out.print(table)
+        out.print(lds_table(measured))
     out.print(metrics["verdict"], style="bold", soft_wrap=True)
     summary = (
         f"The run indexed {metrics['index']['rows']:,} rows, and took {duration(metrics['seconds'])}. Now ask:"
     )
     out.print(inert(f'{summary}\n  trimtab explain {run.path} --prompt "..." --response "..."'), soft_wrap=True)
+
+
+def lds_table(measured: dict[str, Any]) -> Table:
+    first = NAMES[next(iter(measured["methods"]))]
+    table = Table("Method", "Held-out LDS", f"Lead of {first}")
+    for name, figures in measured["methods"].items():
+        lead = _figure(figures["lead"], figures["lead_interval"]) if "lead" in figures else ""
+        table.add_row(NAMES[name], _figure(figures["lds"], figures["interval"]), lead)
+    table.caption = (
+        f"How well each ranks {measured['subsets']} held-out fine-tunes for {measured['queries']} held-out "
+        "queries: 100 is perfect, and 0 is chance. In brackets: 95% intervals."
+    )
+    return table
 
 
 def _figure(value: float, interval: list[float]) -> str:
@@ -52,9 +56,9 @@ def _figure(value: float, interval: list[float]) -> str:
 
 def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
     out = console()
-    out.print(Text.assemble(("Prompt: ", "bold"), _end(explanation["prompt"])))
+    out.print(Text.assemble(("Prompt: ", "bold"), end_of(explanation["prompt"])))
     label = "The model's answer: " if explanation["generated"] else "Answer: "
-    out.print(Text.assemble((label, "bold"), _start(explanation["completion"])))
+    out.print(Text.assemble((label, "bold"), start_of(explanation["completion"])))
     files = {row["file"] for name in ("most", "least") for row in explanation[name]}
     here = f"{Path.cwd()}{os.sep}"
     for name in ("most", "least"):
@@ -63,39 +67,29 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
         for row in explanation[name]:
             # A JSON array is often written on one line.
             place = f"{row['line']}" + (f" (item {row['item']})" if row["file"].lower().endswith(".json") else "")
-            answer = _SIDES.get((row.get("side"), row["score"] > 0), "") + _start(row["completion"])
+            answer = SIDES.get((row.get("side"), row["score"] > 0), "") + start_of(row["completion"])
             table.add_row(
                 Text(inert(f"{row['file'].removeprefix(here)}:{place}" if len(files) > 1 else place)),
                 f"{row['score']:+.3g}",
                 f"{row['percentile']:.1f}",
-                Text.assemble((_end(row["prompt"]) + "\n", "dim"), answer),
+                Text.assemble((end_of(row["prompt"]) + "\n", "dim"), answer),
             )
         out.print(table)
     if len(files) == 1:
         out.print(inert(f"The lines are those of {min(files)}"), soft_wrap=True)
     if by is not None:
-        out.print(_influence(explanation["influence"], by))
+        out.print(influence_table(explanation["influence"], by))
     out.print()
 
 
-def _influence(groups: list[dict[str, Any]], by: str) -> Table:
+def influence_table(groups: list[dict[str, Any]], by: str) -> Table:
     table = Table(inert(by), "Rows", "Sum", "Mean", caption="Scores less the corpus's mean")
     table.columns[0].overflow = "fold"
     hidden = range(_SHOWN_GROUPS, len(groups) - _SHOWN_GROUPS)
     for place, group in enumerate(groups):
         if place not in hidden:
             figures = (f"{group['rows']:,}", *(f"{round(group[key], 9):+.3g}" for key in ("sum", "mean")))
-            table.add_row(Text(_start(group["value"]) or "(none)"), *figures)
+            table.add_row(Text(start_of(group["value"]) or "(none)"), *figures)
         elif place == hidden.start:
             table.add_row(f"({len(hidden):,} more in --json)")
     return table
-
-
-def _start(text: str, length: int = 240) -> str:
-    text = " ".join(text.split())
-    return inert(text if len(text) <= length else text[:length] + "…")
-
-
-def _end(text: str, length: int = 160) -> str:
-    text = " ".join(text.split())
-    return inert(text if len(text) <= length else "…" + text[-length:])

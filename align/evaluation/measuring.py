@@ -1,0 +1,124 @@
+"""The passes of an evaluation over its rows. Each fills in its part of the outcomes."""
+
+import logging
+import sqlite3
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from align.evaluation import outcomes
+from align.evaluation.config import AnswersConfig
+from align.evaluation.judges import Match
+from align.evaluation.parties import Player
+from align.evaluation.rows import Rows
+from lmbase.chat.requests import Reply, Sampling
+from lmbase.data.messages import Text
+from lmbase.progress import Progress
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+
+class Measuring:
+    def __init__(self, rows: Rows, samples: AnswersConfig, seed: int) -> None:
+        self._rows, self._samples, self._seed, items = rows, samples, seed, rows.items
+        self.outcomes = [outcomes.blank(item.record, item.example, has_answer=item.has_answer) for item in items]
+        self.scored = [number for number, item in enumerate(items) if item.has_answer]
+        # One row for each prompt, chosen by a hash, so that the order of a file does not matter.
+        first = {
+            self.outcomes[n]["topic"]: n for n in sorted(range(len(items)), key=self._id) if items[n].can_be_asked
+        }
+        drawn = sorted(first, key=lambda topic: xxhash.xxh3_64_digest(f"{seed} {topic}".encode()))
+        self.asked = sorted(first[topic] for topic in drawn[: samples.count])
+        self._logps: dict[str, list[list[Tensor]]] = {}
+        self._draws: list[list[Reply]] = []
+        self._drawn_logps: list[list[Tensor]] = []
+
+    def _id(self, number: int) -> str:
+        return str(self.outcomes[number]["id"])
+
+    def _fill(self, role: str, numbers: list[int], sides: Any) -> None:
+        for number, side in zip(numbers, sides, strict=True):
+            self.outcomes[number].setdefault(role, {}).update(side)
+
+    def score(self, role: str, player: Player, progress: Progress) -> None:
+        """The model comes before its reference."""
+        if not (player.local and self.scored):
+            return
+        from align.evaluation.likelihoods import of_rows
+
+        rows = [player.render(0, self._rows.items[number].example)[0] for number in self.scored]
+        logps = self._logps[role] = of_rows(player.local, rows, partial(progress, f"Scoring rows, {role}"))
+        scored = partial(outcomes.scored, pairs=self._rows.pairs)
+        self._fill(role, self.scored, (scored(own, None) for own in logps))
+        if role == "reference" and "model" in self._logps:
+            self._fill("model", self.scored, map(scored, self._logps["model"], logps))
+
+    def answer(self, role: str, player: Player, database: sqlite3.Connection, progress: Progress) -> None:
+        requests = [player.request(self._rows.items[number].example) for number in self.asked]
+        sampling = Sampling(self._samples.max_new_tokens, 0.0)
+        replies = player.ask(requests, sampling, database, partial(progress, f"Answering, {role}"))
+        self._fill(
+            role,
+            self.asked,
+            (outcomes.answered(r.text.strip(), r.reply_tokens, stopped=not r.cut_off) for r in replies),
+        )
+
+    def draw(self, player: Player, database: sqlite3.Connection, progress: Progress) -> None:
+        count, examples = self._samples.draws, [self._rows.items[number].example for number in self.asked]
+        if not (count and examples):
+            return
+        requests = [player.request(example, f"{self._seed} {at}") for example in examples for at in range(count)]
+        replies = player.ask(
+            requests, Sampling(self._samples.max_new_tokens, 1.0), database, partial(progress, "Drawing")
+        )
+        self._draws = [replies[start : start + count] for start in range(0, len(replies), count)]
+        self._fill("model", self.asked, (outcomes.diversity([r.spoken for r in own]) for own in self._draws))
+        if player.local:
+            scores = self._of_draws(player, partial(progress, "Scoring draws, model"))
+            self._drawn_logps = [[draw[0] for draw in own] for own in scores]
+            sums = (
+                [sum(float(draw[1].sum()) for draw in own), sum(draw.shape[1] for draw in own)] for own in scores
+            )
+            self._fill("model", self.asked, ({"entropy": entropy} for entropy in sums))
+
+    def diverge(self, model: Player, reference: Player, progress: Progress) -> None:
+        if not (self._drawn_logps and model.local and reference.local):
+            return
+        if model.local.template.tokenizer.get_vocab() != reference.local.template.tokenizer.get_vocab():
+            log.warning("KL is not measured, because the reference has another vocabulary")
+            return
+        scores = self._of_draws(reference, partial(progress, "Scoring draws, reference"))
+        # A longer prompt leaves the reference less room, and then both are read that far.
+        theirs = [[draw[0] for draw in own] for own in scores]
+        ours = [
+            [a[: len(b)] for a, b in zip(*pair, strict=True)]
+            for pair in zip(self._drawn_logps, theirs, strict=True)
+        ]
+        self._fill("model", self.asked, map(outcomes.kl, ours, theirs))
+
+    def _of_draws(self, player: Player, progress: Any) -> list[list["Tensor"]]:
+        from align.evaluation.likelihoods import of_draws
+
+        assert player.local
+        requests = [player.request(self._rows.items[number].example) for number in self.asked]
+        return of_draws(player.local, requests, self._draws, progress)
+
+    def judge(self, judge: Any, against: str, database: sqlite3.Connection, progress: Progress) -> None:
+        """The judge sees the row's own prompt: a system prompt under test could tell it what to think."""
+        matches = {}
+        for number in self.asked:
+            outcome, example = self.outcomes[number], self._rows.items[number].example
+            theirs = outcome["reference"]["answer"] if against == "reference" else outcome["expected"]
+            ours, theirs = Reply(outcome["model"]["answer"]).spoken, Reply(theirs).spoken
+            outcome["model"] |= {"win_rate": [0.5, 1], "length_gap": len(ours) - len(theirs)}
+            if ours != theirs:
+                matches[number] = Match(
+                    (example.as_chat() if isinstance(example, Text) else example).prompt, ours, theirs
+                )
+        self._fill(
+            "model", list(matches), judge.judge(list(matches.values()), database, partial(progress, "Judging"))
+        )

@@ -1,0 +1,72 @@
+"""A reward model as the judge: the answer that it scores higher wins."""
+
+import logging
+import sqlite3
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
+
+from align.evaluation.judges import Counter, Match
+from lmbase.data.messages import Turns, transcript, turn
+from lmbase.data.templates import Template
+from lmbase.errors import InputError, RowError
+from lmbase.generation import context_length
+from lmbase.hub import ModelSource
+from lmbase.models import inference_place, load_tokenizer, loading
+
+log = logging.getLogger(__name__)
+
+
+class RewardJudge:
+    def __init__(self, source: ModelSource) -> None:
+        self._source, self.revision, self.fingerprint = source, source.revision, source.fingerprint()
+        self.identity = source.identity
+        with loading("config", source):
+            config = AutoConfig.from_pretrained(source.name, **source.options)
+        if config.num_labels != 1:
+            raise InputError(f"{source.name} has {config.num_labels} outputs, and a reward model has one.")
+        self._tokenizer = load_tokenizer(source)
+        self._tokenizer.truncation_side = "left"
+        self._limit = min(self._tokenizer.model_max_length, context_length(config) or 2**31)
+        self._template = Template(self._tokenizer) if self._tokenizer.chat_template else None
+
+    def judge(
+        self, matches: Sequence[Match], database: sqlite3.Connection, progress: Counter
+    ) -> list[dict[str, Any]]:
+        if not matches:
+            return []
+        (device, dtype), source = inference_place(), self._source
+        with loading("weights", source):
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                source.name, dtype=dtype, device_map={"": device}, output_loading_info=True, **source.options
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"{source.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
+        sides, cut = [], 0
+        for done, match in enumerate(matches, 1):
+            # One at a time: such a model finds its last token by the padding, which may also be its EOS.
+            inputs = [self._inputs(match.prompt, answer) for answer in (match.ours, match.theirs)]
+            with torch.no_grad():
+                ours, theirs = (float(model(**{k: v.to(device) for k, v in i.items()}).logits) for i in inputs)
+            if not torch.tensor([ours, theirs]).isfinite().all():
+                raise InputError(f"{source.name} gives rewards that are not finite. Are its weights whole?")
+            cut += any(tokens["input_ids"].shape[1] >= self._limit for tokens in inputs)
+            sides.append({"win_rate": [(ours > theirs) + (ours == theirs) / 2, 1], "rewards": [ours, theirs]})
+            progress(done, len(matches))
+        if cut:
+            log.warning(f"The reward model read only the last {self._limit} tokens of {cut} conversations")
+        return sides
+
+    def _inputs(self, prompt: Turns, answer: str) -> Any:
+        if not self._template:
+            pair = transcript(prompt), answer
+            return self._tokenizer(
+                *pair, truncation=True, max_length=self._limit, split_special_tokens=True, return_tensors="pt"
+            )
+        try:
+            ids = self._template.encode_chat([*prompt, turn("assistant", answer)], to_answer=False)
+        except RowError as error:
+            raise InputError(f"{self._source.name} cannot judge: {error}.") from error
+        return {"input_ids": torch.tensor(ids[-self._limit :]).long()[None]}

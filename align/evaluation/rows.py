@@ -1,0 +1,89 @@
+"""The rows that an evaluation is on: a file's, or those that a training run held out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import xxhash
+
+from align.config import BPORecipe
+from align.evaluation.parties import Player
+from align.evaluation.subject import Subject
+from lmbase.data.ledger import Ledger, render_table
+from lmbase.data.messages import Example, Text, identity
+from lmbase.data.records import Record
+from lmbase.data.rows import Row, fingerprint
+from lmbase.data.splits import divide
+from lmbase.data.survey import seen_as_text, seen_in, survey
+from lmbase.data.tables import Table
+from lmbase.errors import InputError
+from lmbase.hub import locate_model
+
+
+class Item(NamedTuple):
+    record: Record
+    example: Example
+    has_answer: bool
+
+    @property
+    def can_be_asked(self) -> bool:
+        return not (isinstance(self.example, Text) and self.example.is_document)
+
+
+@dataclass(frozen=True)
+class _All:
+    """A row counts only if every player can read it."""
+
+    players: Sequence[Player]
+
+    def as_rendered(self, example: Example) -> Example:
+        return example
+
+    def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
+        return [player.render(line, example) for player in self.players][0]  # noqa: RUF015
+
+
+class Rows:
+    def __init__(self, subject: Subject, players: Sequence[Player]) -> None:
+        table = subject.table or _held_out(subject)
+        self.pairs = table.pairs
+        self.ledger: Ledger = render_table(table, _All(players), subject.data.max_dropped)
+        records = [table.records[number] for number in self.ledger.numbers]
+        self.items = [Item(record, table.example(record), table.has_answer(record)) for record in records]
+
+    def survey(self) -> dict[str, Any]:
+        rows = self.ledger.rows
+        if rows[0].sequences:
+            return survey([seen_in(row, pairs=self.pairs) for row in rows], [], "tokens")
+        return survey([seen_as_text(item.record, item.example) for item in self.items], [], "characters")
+
+    def as_json(self) -> dict[str, Any]:
+        content = "".join(identity(item.example) for item in self.items) + fingerprint(self.ledger.rows)
+        return self.ledger.as_json() | {"fingerprint": xxhash.xxh3_128_hexdigest(content.encode())}
+
+
+def _held_out(subject: Subject) -> Table:
+    """Rendered again as the run did it, which both finds its split and shows that the file is unchanged."""
+    from lmbase.data.rendering import Renderer
+    from lmbase.data.templates import Template
+    from lmbase.models import load_tokenizer
+
+    run, trained = subject.run, subject.trained
+    assert run and trained  # noqa: PT018
+    data, wanted = trained.data, "pairs" if isinstance(trained, BPORecipe) else "answers"
+    name, source, limit = ("eval", data.eval, data.eval_limit) if data.eval else ("train", data.train, data.limit)
+    table = Table.read(source, limit, data.columns, wanted)  # type: ignore[arg-type]
+    trusts = subject.parties["model"].config.trust_remote_code
+    tokenizer = load_tokenizer(
+        locate_model(trained.model, trained.revision, trust_remote_code=trusts), data.chat_template
+    )
+    ledger = render_table(table, Renderer(Template(tokenizer), data.max_length, verbatim=data.verbatim), 1)
+    if fingerprint(ledger.rows) != run.record["data"][name]["fingerprint"]:
+        raise InputError(
+            f"The rows of {table.source} have changed since {run.path} read them, so what it held out is not "
+            "known. Put the file back as it was, or give other rows as `data.eval`."
+        )
+    held = set(ledger.rows if data.eval else divide(ledger.rows, data, trained.seed)[1])
+    numbers = [number for number, row in zip(ledger.numbers, ledger.rows, strict=True) if row in held]
+    table.records = [table.records[number] for number in numbers[: subject.data.eval_limit]]
+    return table

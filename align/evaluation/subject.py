@@ -1,0 +1,110 @@
+"""What an `evaluate` recipe measures, with all that it takes from a run filled in. It needs no torch."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from align.config import BPORecipe, SFTRecipe, TuningRecipe
+from align.evaluation.config import EvalData, EvaluateRecipe
+from lmbase.chat.config import ChatModelConfig, as_section, pinned
+from lmbase.data.tables import Table
+from lmbase.errors import InputError
+from lmbase.runs import Run, is_run
+from lmbase.tasks.config import TaskConfig
+from lmbase.tasks.task import Task
+
+
+class Party(NamedTuple):
+    """The model or its reference, by name."""
+
+    config: ChatModelConfig
+    system: str | None  # None leaves a row's own
+    is_start: bool = False  # of the training run, which then says how it was held and rendered
+
+
+class Subject:
+    def __init__(self, recipe: EvaluateRecipe, earlier: Mapping[str, Any]) -> None:
+        """`earlier` is the recipe of the run in the output folder, whose hub commits are kept."""
+        self.recipe, config = recipe, pinned(as_section(recipe.model), earlier.get("model"))
+        self.run = Run(config.name) if not config.base_url and is_run(Path(config.name)) else None
+        self.trained: TuningRecipe | None = None
+        self.seed, self.task_rows = recipe.seed, recipe.task_rows
+        self.parties = {"model": Party(config, recipe.system_prompt)}
+        tasks = recipe.tasks
+        if self.run and self.run.task == "prompts":
+            tasks = self._of_prompts(self.run, config)
+        elif self.run:
+            self._of_training(self.run, config)
+        elif recipe.system_prompt is not None:
+            self.parties["reference"] = Party(config, None)
+        if recipe.reference:
+            other = pinned(as_section(recipe.reference), earlier.get("reference"))
+            self.parties["reference"] = Party(other, self.parties["model"].system)
+        self.tasks = [Task(**task.model_dump()) for task in tasks]
+        judged_by = earlier.get("judge", {}).get("model")
+        self.judge = pinned(as_section(recipe.judge.model), judged_by) if recipe.judge else None
+        self.data = self._data()
+        data = self.data
+        self.table = Table.read(data.eval, data.eval_limit, data.columns, "any") if data.eval else None
+        self._check()
+
+    def _of_prompts(self, run: Run, given: ChatModelConfig) -> list[TaskConfig]:
+        """The run's seed chose the rows that the search never saw."""
+        before = run.record["recipe"]
+        # Whether to run a model's code is for this recipe to say.
+        own = given.model_dump(include={"trust_remote_code", "max_tokens", "temperature"}, exclude_none=True)
+        config = ChatModelConfig.model_validate(before["model"]).model_copy(update=own)
+        system = run.system_prompt if self.recipe.system_prompt is None else self.recipe.system_prompt
+        self.parties = {"model": Party(config, system), "reference": Party(config, before["system_prompt"])}
+        self.seed = before["seed"]
+        if self.recipe.tasks or self.recipe.data.eval:
+            return self.recipe.tasks
+        self.task_rows = self.task_rows or before["evaluation"].get("rows")
+        return [TaskConfig.model_validate(task) for group in before["tasks"].values() for task in group]
+
+    def _of_training(self, run: Run, given: ChatModelConfig) -> None:
+        _ = run.model_path
+        self.trained = (BPORecipe if run.task == "bpo" else SFTRecipe).model_validate(run.record["recipe"])
+        if run.record["paths"]["rendering"] == "text" and self.recipe.system_prompt:
+            raise InputError("`system_prompt` has no effect: this model was trained on plain text, not on turns.")
+        start = given.model_copy(update={"name": self.trained.model, "revision": self.trained.revision})
+        self.parties["reference"] = Party(start, self.recipe.system_prompt, is_start=True)
+
+    def _data(self) -> EvalData:
+        given = self.recipe.data
+        if not self.trained:
+            return given
+        inherited = self.trained.data.model_dump(include={"max_length", "verbatim", "max_dropped"})
+        own = given.model_dump(include=set(inherited), exclude_defaults=True)
+        return given.model_copy(update=inherited | own)
+
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether the rows are those that the training run held out."""
+        return bool(self.run and self.trained and not self.table and "eval" in self.run.metrics)
+
+    def _check(self) -> None:
+        recipe, has_rows = self.recipe, bool(self.table) or self.has_own_rows
+        if not has_rows and not self.tasks:
+            raise InputError("There is nothing to evaluate on. Give rows as `data.eval`, or `tasks`.")
+        needs_judge = any(task.rubric for task in self.tasks)
+        if needs_judge and not recipe.judge:
+            raise InputError("`judge` is missing, and a task has a `rubric`. Name one: `judge: {model: ...}`.")
+        sampled = [as_section(model) for model in (recipe.model, recipe.reference) if model]
+        for key, is_idle, reason in (
+            (
+                "judge",
+                recipe.judge and not needs_judge and not (has_rows and recipe.samples.count),
+                "no prompt of `data` is answered",
+            ),
+            ("samples", not has_rows and recipe.samples != type(recipe.samples)(), "there is no `data.eval`"),
+            ("data", not has_rows and recipe.data != EvalData(), "there is no `data.eval`"),
+            ("task_rows", recipe.task_rows and not self.tasks, "there are no `tasks`"),
+            (
+                "max_tokens` or `temperature",
+                not self.tasks and any(c.max_tokens or c.temperature is not None for c in sampled),
+                "it is for `tasks`, and `samples` says how `data` is answered",
+            ),
+        ):
+            if is_idle:
+                raise InputError(f"`{key}` has no effect, because {reason}. Remove it.")

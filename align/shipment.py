@@ -1,0 +1,39 @@
+"""What `trimtab export` is asked to write, settled before torch is imported."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from lmbase.config import QuantSection
+from lmbase.errors import InputError
+from lmbase.hub import ModelSource, locate_model
+from lmbase.runs import Run, check_start
+from quant.config import HaloConfig
+
+
+class Shipment(NamedTuple):
+    run: Run
+    source: ModelSource
+    to: Path
+    dtype: str
+    system: str | None
+    halo: HaloConfig | None  # that it was trained under
+
+
+def settle(run: Run, to: Path, dtype: str, system: str | None, *, trust_remote_code: bool) -> Shipment:
+    """A `prompts` run gives its model, with the system prompt that it found."""
+    if to.exists() and (to.is_file() or any(to.iterdir())):
+        raise InputError(f"{to} exists. Name a new or empty folder.")
+    recipe, halo = run.record["recipe"], None
+    if run.task == "prompts":
+        model, system = recipe["model"], run.system_prompt if system is None else system
+        if "base_url" in model:
+            raise InputError(f"The model of {run.path} is on a server. Its prompt is in system_prompt.txt there.")
+        source = locate_model(model["name"], model.get("revision"), trust_remote_code=trust_remote_code)
+    else:
+        source = locate_model(str(run.path.resolve()), trust_remote_code=trust_remote_code)
+        if system and run.record["paths"]["rendering"] != "chat":
+            raise InputError("--system has no effect: this model was trained on plain text, not on chat turns.")
+        halo = QuantSection.model_validate(recipe["quant"]).halo if "quant" in recipe else None
+        if source.base:  # An adapter is right only on the weights that it was trained on.
+            check_start(run, locate_model(recipe["model"], recipe.get("revision")).fingerprint())
+    return Shipment(run, source, to, dtype, system or None, halo)

@@ -1,0 +1,27 @@
+"""What `trimtab check` finds in an `attribution` recipe."""
+
+from typing import Any
+
+from align.cost import memory
+from attribution.cost import stages
+from attribution.setup import Setup
+from lmbase.data.survey import masks, seen_as_text, seen_in, survey
+from lmbase.models import load_tokenizer
+
+
+def inspect(setup: Setup, shown: int) -> dict[str, Any]:
+    corpus, rows, pairs = setup.corpus, list(setup.corpus.rows.values()), setup.corpus.table.pairs
+    found: dict[str, Any] = {"masks": [], "estimates": {"stages": stages(setup)}}
+    if not rows[0].sequences:
+        examples = zip(rows, corpus.ledger.examples(rows), strict=True)
+        return found | {
+            "findings": {"train": survey([seen_as_text(*entry) for entry in examples], [], "characters")}
+        }
+    tokenizer = load_tokenizer(setup.model, corpus.config.chat_template)
+    if setup.fine_tunes:
+        found["estimates"]["memory_bytes"] = round(memory(setup.tuner, rows))
+    seen = [seen_in(row, pairs=pairs) for row in rows]
+    return found | {
+        "findings": {"train": survey(seen, [], "tokens")},
+        "masks": masks(rows[:shown], tokenizer, pairs=pairs),
+    }

@@ -1,0 +1,33 @@
+"""What `trimtab check` finds in a task. Its repeated rows are already dropped, in its ledger."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lmbase.data.messages import transcript
+from lmbase.data.records import place_of
+from lmbase.data.survey import Seen, survey
+from lmbase.tasks.grading import Trial
+from lmbase.tasks.metrics import Case
+from lmbase.tasks.task import identity
+
+
+def survey_of(train: Sequence[Case], test: Sequence[Case]) -> dict[str, Any]:
+    def seen(case: Case) -> Seen:
+        asked, target = sum(map(len, case.slots.values())), max(map(len, case.targets), default=0)
+        return Seen(case, identity(case), (id(case),), (asked, target, asked + target))
+
+    searched = set(map(identity, train))
+    overlap = [place_of(case) for case in test if identity(case) in searched]
+    return survey([seen(case) for case in (*train, *test)], [], "characters") | {"overlap": overlap}
+
+
+def requests_of(trial: Trial, count: int) -> list[dict[str, Any]]:
+    """In the form of a loss mask, with nothing that carries loss."""
+    return [
+        {
+            "task": trial.task.name,
+            **place_of(case),
+            "text": [{"text": transcript(trial.messages(case)), "loss": False}],
+        }
+        for case in trial.cases[:count]
+    ]

@@ -1,0 +1,1 @@
+"""Self-contained pages: a run's `report.html`, a comparison, an explanation."""

@@ -1,0 +1,65 @@
+"""The pages that `--html` writes, for `trimtab compare` and `trimtab explain`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lmbase.figures import FIGURES
+from trimtab.report import charts
+from trimtab.report.charts import BLUE, GREY, ORANGE, Bar
+from trimtab.report.pages import Sample, Section, page
+from trimtab.results import attribution, comparison
+
+MOST_SAMPLES = 100
+
+
+def page_of_comparison(found: Mapping[str, Any]) -> str:
+    first, *others = found["runs"]
+    gaps = [
+        Bar(
+            f"{figure['label']}: {name}",
+            100 * gap["value"],
+            gap["interval"] and [100 * end for end in gap["interval"]],
+            {"better": BLUE, "worse": ORANGE}.get(standing, GREY),
+        )
+        for figure in found["figures"]
+        for name, gap, standing in zip(others, figure["differences"], figure["standings"], strict=True)
+        if gap and standing and FIGURES[figure["name"]].is_share
+    ]
+    drawn = [charts.bars(f"Difference from {first}, with 95% intervals", gaps, "Points")] if gaps else []
+    answers = [
+        Sample(e["prompt"], list(zip(found["runs"], e["answers"], strict=True)))
+        for e in found["answers"][:MOST_SAMPLES]
+    ]
+    sections = [
+        Section("Settings that differ", tables=[comparison.settings_table(found)] if found["settings"] else []),
+        Section("Figures", charts=drawn, tables=[comparison.figure_table(found)]),
+        Section("Answers", samples=answers),
+    ]
+    return page(" and ".join(found["runs"]), f"Paired on {found['rows']:,} rows", [], found["verdicts"], sections)
+
+
+def page_of_explanations(run: Path, result: Mapping[str, Any], by: str | None) -> str:
+    sections = [
+        Section(
+            f"Query {number}",
+            tables=[attribution.influence_table(explanation["influence"], by)] if by else [],
+            samples=[attributed(explanation, end) for end in ("most", "least")],
+        )
+        for number, explanation in enumerate(result["queries"], 1)
+    ]
+    return page(
+        run.resolve().name, "The rows behind an answer", [], [result["meaning"], result["trust"]], sections
+    )
+
+
+def attributed(explanation: Mapping[str, Any], end: str) -> Sample:
+    def side(row: Mapping[str, Any]) -> tuple[str, str]:
+        heading = "{}:{line} · score {score:+.3g} · percentile {percentile:.1f}".format(
+            Path(row["file"]).name, **row
+        )
+        lead = attribution.SIDES.get((row.get("side", ""), row["score"] > 0), "→ ")
+        return heading, f"{row['prompt'].strip()}\n{lead}{row['completion'].strip()}"
+
+    asked = f"{explanation['prompt'].strip()}\n→ {explanation['completion'].strip()}"
+    return Sample(asked, list(map(side, explanation[end])), f"Rows that support this {end}")

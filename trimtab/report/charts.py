@@ -1,0 +1,106 @@
+"""Charts, each as the address of an SVG image that holds its own data. An image can run no script."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from textwrap import shorten
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trimtab.terminal import inert
+
+BLUE, ORANGE, GREEN, GREY = "#2563c9", "#d9731a", "#1a8a5a", "#8a93a3"
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "trimtab",
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c9ced8",
+    "axes.labelcolor": "#5a6475",
+    "xtick.color": "#5a6475",
+    "ytick.color": "#5a6475",
+    "grid.color": "#eceef3",
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+_MOST_POINTS, _SMOOTHED_FROM = 400, 20
+
+
+class Chart(NamedTuple):
+    title: str
+    image: str
+    is_wide: bool = False
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    interval: Sequence[float] | None
+    colour: str = BLUE
+
+
+@contextmanager
+def _drawing(image: list[str], width: float = 4.6, height: float = 2.7) -> Iterator[Any]:
+    import matplotlib.style
+    from matplotlib.figure import Figure
+
+    # The browser draws the text, so a glyph that matplotlib's own font lacks is no loss.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
+        figure, text = Figure((width, height), layout="constrained"), io.BytesIO()
+        yield figure.subplots()
+        figure.savefig(text, format="svg", metadata={"Date": None, "Creator": None})
+    image.append("data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode())
+
+
+def curves(title: str, series: Mapping[str, Sequence[tuple[float, float]]], across: str = "Step") -> Chart:
+    """A long series is drawn faintly, under its running mean."""
+    with _drawing(image := list[str]()) as axes:
+        for (name, points), colour in zip(series.items(), (BLUE, ORANGE, GREEN, GREY), strict=False):
+            # Means of neighbours keep a long run's page small.
+            parts = np.array_split(np.array(points, float), min(len(points), _MOST_POINTS))
+            x, y = np.array([part.mean(0) for part in parts]).T
+            if is_long := len(x) >= _SMOOTHED_FROM:
+                axes.plot(x, y, color=colour, alpha=0.25, linewidth=1)
+                window = np.ones(len(x) // _SMOOTHED_FROM * 2 + 1)
+                y = np.convolve(y, window, "same") / np.convolve(np.ones(len(y)), window, "same")
+            axes.plot(x, y, color=colour, label=inert(name), marker=None if is_long else "o", markersize=3.5)
+        axes.set_xlabel(across)
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.grid(axis="y")
+        if len(series) > 1:
+            axes.legend()
+    return Chart(title, image[0])
+
+
+def histogram(title: str, values: Sequence[float], across: str, *, higher_is_better: bool = True) -> Chart:
+    """Zero is the edge of a bin, so that each bar is of one sign."""
+    with _drawing(image := list[str]()) as axes:
+        low, high = min(0, *values), max(0, *values)
+        width = (high - low) / 24 or 1
+        edges = width * np.arange(np.floor(low / width), np.floor(high / width) + 2)
+        colours = [BLUE if (edge >= 0) == higher_is_better else ORANGE for edge in edges[:-1]]
+        axes.bar(edges[:-1], np.histogram(values, edges)[0], 0.92 * width, align="edge", color=colours)
+        axes.axvline(0, color=GREY, linewidth=1)
+        axes.set(xlabel=across, ylabel="Rows")
+        axes.yaxis.get_major_locator().set_params(integer=True)
+        axes.grid(axis="y")
+    return Chart(title, image[0])
+
+
+def bars(title: str, entries: Sequence[Bar], across: str) -> Chart:
+    with _drawing(image := list[str](), 9.4, 0.7 + 0.3 * len(entries)) as axes:
+        for at, bar in enumerate(entries):
+            axes.barh(at, bar.value, 0.62, color=bar.colour, alpha=0.85)
+            if bar.interval:
+                axes.plot(bar.interval, [at, at], color="#1c2330", linewidth=1.2, marker="|")
+        axes.set_yticks(range(len(entries)), [shorten(inert(bar.label), 70, placeholder="…") for bar in entries])
+        axes.axvline(0, color=GREY, linewidth=1)
+        axes.set(xlabel=across, ylim=(len(entries) - 0.4, -0.6))
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="x")
+    return Chart(title, image[0], is_wide=True)

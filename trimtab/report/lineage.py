@@ -1,0 +1,46 @@
+"""Each prompt of a search, shown as its changes from the prompt that it was written from."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+from trimtab.report.pages import Revision
+
+
+def revisions(lineage: Sequence[Mapping[str, Any]]) -> list[Revision]:
+    """System prompts come first, then each task's user prompts."""
+    texts = {candidate["id"]: candidate["text"] for candidate in lineage}
+    return [
+        Revision(
+            _heading(candidate),
+            candidate["chosen"] and candidate["round"] > 0,
+            list(changes(texts.get(candidate["parent"], candidate["text"]), candidate["text"])),
+            candidate["analysis"] or "",
+        )
+        for candidate in sorted(lineage, key=lambda candidate: candidate["task"] or "")
+    ]
+
+
+def _heading(candidate: Mapping[str, Any]) -> str:
+    parts = [
+        f"#{candidate['id']} " + (f"user prompt of {candidate['task']}" if candidate["task"] else "system prompt")
+    ]
+    parts += [candidate["search"]] * (candidate["search"] != "search")
+    parts.append(f"round {candidate['round']}, from #{candidate['parent']}" if candidate["round"] else "given")
+    if candidate["score"] is not None:
+        parts.append(f"{100 * candidate['score']:.1f} on {candidate['rows']} rows")
+    if candidate["rejected"]:
+        parts.append(f"rejected: {candidate['rejected'].replace('_', ' ')}")
+    return " · ".join(parts + ["kept"] * bool(candidate["chosen"] and candidate["round"]))
+
+
+def changes(old: str, new: str) -> Iterator[tuple[str, str]]:
+    """Word by word."""
+    before, after = (re.findall(r"\S+\s*|\s+", text) for text in (old, new))
+    matcher = SequenceMatcher(None, [word.strip() for word in before], [word.strip() for word in after])
+    for kind, start, stop, first, last in matcher.get_opcodes():
+        if kind != "equal" and stop > start:
+            yield "removed", "".join(before[start:stop])
+        if last > first:
+            yield "same" if kind == "equal" else "added", "".join(after[first:last])

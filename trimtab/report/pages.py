@@ -1,0 +1,95 @@
+"""A page from its sections. Jinja escapes every text, and the page's own policy forbids scripts and requests."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from rich.table import Table
+
+from lmbase.errors import InputError
+from lmbase.runs import replacing
+from trimtab import __version__
+from trimtab.report.charts import Chart
+from trimtab.terminal import inert
+
+_MARK, _LONGEST_TEXT = '<meta name="generator" content="Trimtab', 4000
+
+
+class Tile(NamedTuple):
+    label: str
+    value: str
+    note: str = ""
+
+
+class Sample(NamedTuple):
+    """A text with others set side by side under it, each with its heading."""
+
+    text: str
+    sides: Sequence[tuple[str, str]]
+    heading: str = ""
+
+
+class Revision(NamedTuple):
+    heading: str
+    is_chosen: bool
+    changes: Sequence[tuple[str, str]]  # `same`, `added` or `removed`, and the words
+    reason: str = ""
+
+
+@dataclass
+class Section:
+    title: str
+    notes: Sequence[str] = ()
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+    samples: Sequence[Sample] = ()
+    revisions: Sequence[Revision] = ()
+    listings: dict[str, str] = field(default_factory=dict)  # by title; folded, unless that is empty
+
+    def __bool__(self) -> bool:
+        return any((self.charts, self.tables, self.samples, self.revisions, self.listings))
+
+
+def page(
+    title: str, subtitle: str, tiles: Sequence[Tile], verdicts: Sequence[str], sections: Sequence[Section]
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: inert(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"rows": _rows, "shortened": _shortened}
+    content = {"tiles": tiles, "verdicts": verdicts, "sections": list(filter(None, sections))}
+    return environment.get_template("page.html.jinja").render(
+        title=title, subtitle=subtitle, version=__version__, **content
+    )
+
+
+def _rows(table: Table) -> list[tuple[Any, ...]]:
+    return list(zip(*(map(str, column.cells) for column in table.columns), strict=True))
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} […] {text[-half:]}"
+
+
+def check_free(path: Path | None) -> None:
+    """A page may replace an earlier page, and nothing else."""
+    if path is None:
+        return
+    if path.suffix.lower() != ".html":
+        raise InputError(f"--html is {path}, and should end in .html.")
+    if path.exists() and (path.is_dir() or _MARK.encode() not in path.read_bytes()):
+        raise InputError(f"{path} exists, and Trimtab did not write it. Name a new file.")
+
+
+def save(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

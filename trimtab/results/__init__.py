@@ -1,0 +1,1 @@
+"""What each command found, as tables and sentences. The terminal prints them, and the report reuses them."""

@@ -1,0 +1,47 @@
+"""What `trimtab compare` found."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.table import Table
+
+from trimtab.results.evaluation import number
+from trimtab.terminal import console, end_of, inert, row_of, start_of
+
+
+def show_comparison(found: Mapping[str, Any], shown: int) -> None:
+    out = console()
+    out.print(settings_table(found) if found["settings"] else "No setting differs.")
+    if answers := found["answers"][:shown]:
+        table = Table("Prompt", *map(inert, found["runs"]), show_lines=True)
+        for entry in answers:
+            table.add_row(*row_of(end_of(entry["prompt"]), *map(start_of, entry["answers"])))
+        differing = sum(len(set(entry["answers"])) > 1 for entry in found["answers"])
+        table.caption = f"The answers differ on {differing:,} of {len(found['answers']):,} prompts"
+        out.print(table)
+    out.print(figure_table(found))
+    for sentence in found["verdicts"]:
+        out.print(inert(sentence), style="bold", soft_wrap=True)
+
+
+def settings_table(found: Mapping[str, Any]) -> Table:
+    table = Table("Setting", *map(inert, found["runs"]))
+    for column in table.columns:
+        column.overflow = "fold"
+    for key, values in found["settings"].items():
+        table.add_row(*row_of(key, *("-" if value is None else start_of(str(value)) for value in values)))
+    return table
+
+
+def figure_table(found: Mapping[str, Any]) -> Table:
+    """A line for each run under each figure, so that any number of runs fits."""
+    table = Table(
+        "Figure", "Run", "Value", inert(f"Less {found['runs'][0]}"), caption="In brackets: 95% intervals"
+    )
+    for figure in found["figures"]:
+        title = f"{figure['label']} ({figure['rows']:,} rows)"
+        for name, value, gap in zip(found["runs"], figure["values"], [None, *figure["differences"]], strict=True):
+            table.add_row(*row_of(title, name, number(**value), number(**gap, signed=True) if gap else ""))
+            title = ""
+        table.add_section()
+    return table

@@ -1,0 +1,105 @@
+"""An `evaluate` run's figures, and the words for a paired difference."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.table import Table
+
+from lmbase.figures import FIGURES, standing
+from lmbase.progress import duration
+from lmbase.runs import Run
+from trimtab.terminal import console, inert, row_of
+
+# A judge whose verdict follows the order more often than this is no better than a coin.
+_CONSISTENCY = 0.6
+
+
+def show_evaluation_results(run: Run) -> None:
+    out, metrics = console(), run.metrics
+    out.print(figure_table(metrics))
+    for sentence in verdicts(metrics):
+        out.print(inert(sentence), style="bold", soft_wrap=True)
+    out.print(f"It took {duration(metrics['seconds'])}.")
+
+
+def number(value: float, interval: Sequence[float] | None, *, signed: bool = False, gap: str = " ") -> str:
+    digits = 1 if abs(value) >= 10 else 3
+    form = f"{{:{'+' if signed else ''}.{digits}f}}".format
+    return form(value) + (f"{gap}({form(interval[0])} to {form(interval[1])})" if interval else "")
+
+
+def label(name: str, task: str | None) -> str:
+    return FIGURES[name].label + (f" on {task}" if task else "")
+
+
+def each_figure(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str | None, Mapping[str, Any]]]:
+    """Its name, its task, and the part of the metrics that holds it."""
+    groups = ({None: metrics} if "eval" in metrics else {}) | metrics.get("tasks", {})
+    return ((name, task, group) for task, group in groups.items() for name in FIGURES if name in group["eval"])
+
+
+def figure_table(metrics: Mapping[str, Any]) -> Table:
+    parts = {"eval": "Model"}
+    if any("reference" in group for _, _, group in each_figure(metrics)):
+        parts |= {"reference": "Reference", "difference": "Difference"}
+    table = Table("Figure", "Rows", *parts.values(), caption="In brackets: 95% intervals")
+    for name, task, group in each_figure(metrics):
+        own = [group.get(part, {}) for part in parts]
+        cells = [
+            number(
+                figures[name],
+                figures[f"{name}_interval"],
+                signed=part == "difference",
+                gap="\n" if len(parts) > 1 else " ",
+            )
+            if name in figures
+            else ""
+            for part, figures in zip(parts, own, strict=True)
+        ]
+        table.add_row(*row_of(label(name, task), f"{own[0][f'{name}_rows']:,}", *cells))
+    return table
+
+
+def verdicts(metrics: Mapping[str, Any]) -> list[str]:
+    standings, figures = [], metrics.get("eval", {})
+    against_data = metrics.get("judged_against") == "data"
+    of_data: list[tuple[str, str | None]] = []
+    for name, task, group in each_figure(metrics):
+        if name in group.get("difference", {}):
+            standings.append((label(name, task), standing(name, group["difference"][f"{name}_interval"])))
+        elif FIGURES[name].rests_on in (("reference",), ("judge",)) and (interval := figures[f"{name}_interval"]):
+            # These are contests with the reference already, in which a half is a draw.
+            among = of_data if against_data and FIGURES[name].rests_on == ("judge",) else standings
+            among.append((label(name, task), standing(name, [end - 0.5 for end in interval])))
+    sentences = [
+        in_words("The model", "its reference", standings),
+        in_words("The model", "the rows' own answers", of_data),
+    ]
+    if figures.get("judge_consistency", 1) < _CONSISTENCY:
+        sentences.append("The judge often changes its verdict with the order of the answers. Use a stronger one.")
+    if "win_rate" in figures and "controlled_win_rate" not in figures:
+        sentences.append("No length-controlled win rate: each side must have the longer answer on five prompts.")
+    if figures.get("stop_rate", 1) < 0.5:
+        sentences.append(
+            "Most answers were cut off. Read some, and raise `samples.max_new_tokens` if they make sense."
+        )
+    return list(filter(None, sentences))
+
+
+def in_words(subject: str, other: str, standings: Iterable[tuple[str, str | None]]) -> str:
+    """From each figure's label and standing."""
+    by_standing: dict[str | None, list[str]] = {}
+    for words, found in standings:
+        by_standing.setdefault(found, []).append(
+            words[0].lower() + words[1:] if not words.startswith("KL") else words
+        )
+    better, worse, level = ("; ".join(by_standing.get(key, ())) for key in ("better", "worse", "within noise"))
+    if not better and not worse:
+        return f"{subject} is not shown to differ from {other}. Within noise: {level}." if level else ""
+    opening = (
+        "is better in part and worse in part than"
+        if better and worse
+        else f"is {'better' if better else 'worse'} than"
+    )
+    parts = {"Better": better, "Worse": worse, "Within noise": level}
+    return f"{subject} {opening} {other}." + "".join(f" {key}: {named}." for key, named in parts.items() if named)
