@@ -61,11 +61,8 @@ def digest_of(records: Iterable[Record], digest: xxhash.xxh3_128 | None = None) 
     return digest
 
 
-class Unrendered:
+class Unrendered(Renders):
     """Stands in for a renderer where no language model reads the rows."""
-
-    def as_rendered(self, example: Example) -> Example:
-        return example
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
         check_complete(example)

@@ -75,9 +75,7 @@ def main():
             )
             for processes in (0, os.cpu_count())
         )
-    print(
-        f"check runs at {theirs / ours[1]:.2f}x TRL's speed; ten times the rows take {ours[1] / ours[0]:.1f}x as long"
-    )
+    print(f"check has {theirs / ours[1]:.2f}x TRL's speed, and takes {ours[1] / ours[0]:.1f}x for 10x the rows")
 
 
 if __name__ == "__main__":

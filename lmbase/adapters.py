@@ -39,19 +39,21 @@ def merged(model: Any) -> Any:
     """A model of floats with no adapter, which computes what this one does."""
     if not isinstance(model, PeftModel):
         return model.dequantize(torch.float32) if _is_quantized(model) else model
-    return _merge_dequantized(model) if _is_quantized(model) else model.merge_and_unload()
+    if _is_quantized(model):
+        # Merging into 4-bit weights would round the adapter away; merging into the float base, miss its own.
+        adapter, config = get_peft_model_state_dict(model), model.active_peft_config
+        model = get_peft_model(model.unload().dequantize(torch.float32), config)
+        set_peft_model_state_dict(model, adapter)
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(hasattr(table, "lora_A") for table in tables) and tables[0].weight is tables[1].weight:
+        # The update of one would be added to both.
+        head = getattr(tables[1], "base_layer", tables[1])
+        head.weight, model.config.tie_word_embeddings = torch.nn.Parameter(head.weight.detach().clone()), False
+    return model.merge_and_unload()
 
 
 def _is_quantized(model: Any) -> bool:
     return getattr(model, "hf_quantizer", None) is not None
-
-
-def _merge_dequantized(model: PeftModel) -> Any:
-    """Merging into 4-bit weights would round the adapter away; merging into the float base, miss its own."""
-    adapter, config = get_peft_model_state_dict(model), model.active_peft_config
-    floats = get_peft_model(model.unload().dequantize(torch.float32), config)
-    set_peft_model_state_dict(floats, adapter)
-    return floats.merge_and_unload()
 
 
 def check_continues(source: ModelSource, lora: LoraSection) -> None:

@@ -11,6 +11,7 @@ if not torch.cuda.is_available():
 from lmbase.fourbit import import_bitsandbytes
 from tests import tiny
 from tests.server import serving
+from trimtab.report import charts
 
 import_bitsandbytes()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -21,6 +22,19 @@ settings.load_profile("seeded")
 def _own_folder_and_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRIMTAB_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _blank_charts(request, monkeypatch):
+    """Drawing takes longer than a tiny run, so only the tests that look at a page do it."""
+    if "real_charts" not in request.fixturenames:
+        for name in ("curves", "histogram", "bars"):
+            monkeypatch.setattr(charts, name, lambda title, *args, **options: charts.Chart(title, "data:,"))
+
+
+@pytest.fixture
+def real_charts():
+    pass
 
 
 @pytest.fixture

@@ -49,9 +49,6 @@ class Player:
         said = chat.prompt[1:] if chat.prompt and chat.prompt[0]["role"] == "system" else chat.prompt
         return replace(chat, prompt=[turn("system", self.system)] * bool(self.system) + said)
 
-    def as_rendered(self, example: Example) -> Example:
-        return example
-
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
         example = self._under_system(example)
         if self.renderer:

@@ -9,7 +9,7 @@ import xxhash
 from align.config import BPORecipe
 from align.evaluation.parties import Player
 from align.evaluation.subject import Subject
-from lmbase.data.ledger import Ledger, render_table
+from lmbase.data.ledger import Ledger, Renders, render_table
 from lmbase.data.messages import Example, Text, identity
 from lmbase.data.records import Record
 from lmbase.data.rows import Row, fingerprint
@@ -31,13 +31,10 @@ class Item(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _All:
+class _All(Renders):
     """A row counts only if every player can read it."""
 
     players: Sequence[Player]
-
-    def as_rendered(self, example: Example) -> Example:
-        return example
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
         return [player.render(line, example) for player in self.players][0]  # noqa: RUF015

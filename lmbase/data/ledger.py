@@ -1,7 +1,7 @@
 """Renders a table, and accounts for every row in it: kept, cut or dropped, with line and reason."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -14,8 +14,16 @@ from lmbase.errors import InputError, LeftOut, RowError
 log = logging.getLogger(__name__)
 
 
+_AT_ONCE = 128
+
+
 class Renders(Protocol):
-    def as_rendered(self, example: Example) -> Example: ...
+    def as_rendered(self, example: Example) -> Example:
+        return example
+
+    def expect(self, examples: Iterable[Example]) -> None:
+        """A hint that these are rendered next."""
+        return
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]: ...
 
@@ -63,9 +71,10 @@ class Ledger:
 def render_table(table: Table, renderer: Renders, max_dropped: float) -> Ledger:
     ledger = Ledger(table)
     faults: list[Entry] = []
-    for number, record in enumerate(table.records):
+    for number, (record, example) in enumerate(zip(table.records, _examples(table, renderer), strict=True)):
         try:
-            example = renderer.as_rendered(table.example(record))
+            if isinstance(example, RowError):
+                raise example
             row, cuts = renderer.render(record.line, example)
         except RowError as error:
             ledger.dropped.append(Entry(record.line, str(error), record.file))
@@ -85,3 +94,15 @@ def render_table(table: Table, renderer: Renders, max_dropped: float) -> Ledger:
             + ("or raise `max_dropped` to go on with the rest." if ledger.rows else "or set `data.columns`.")
         )
     return ledger
+
+
+def _examples(table: Table, renderer: Renders) -> Iterator[Example | RowError]:
+    for start in range(0, len(table.records), _AT_ONCE):
+        found: list[Example | RowError] = []
+        for record in table.records[start : start + _AT_ONCE]:
+            try:
+                found.append(renderer.as_rendered(table.example(record)))
+            except RowError as error:
+                found.append(error)
+        renderer.expect(example for example in found if not isinstance(example, RowError))
+        yield from found

@@ -62,8 +62,8 @@ class Text:
         if not self.is_transcript:
             answers = tuple([turn("assistant", answer.strip())] for answer in self.answers)
             return Chat([turn("user", self.prompt)], answers)
-        answers = tuple(to_turns(_transcript_turns("Assistant:" + answer)) for answer in self.answers)
-        return Chat(to_turns(_transcript_turns(self.prompt)[:-1]), answers)
+        answers = tuple(_transcript_turns("Assistant:" + answer) for answer in self.answers)
+        return Chat(_transcript_turns(self.prompt)[:-1], answers)
 
 
 Example = Chat | Text
@@ -89,8 +89,6 @@ def to_turns(value: Any) -> Turns:
 
 
 def _message(raw: dict[str, Any]) -> Message:
-    if len(raw) == 2 and raw.get("role") in ("user", "assistant") and type(raw.get("content")) is str:
-        return turn(raw["role"], raw["content"])
     given = {field_key(key): value for key, value in without_nulls(raw).items()}
     message = {_KEYS.get(key, key): value for key, value in given.items() if _KEYS.get(key) not in given}
     said_by, content = field_key(str(message.pop("role", ""))), message.pop("content", "")
@@ -227,4 +225,6 @@ def split_transcript(shared: str) -> int:
 
 def _transcript_turns(text: str) -> Turns:
     _, *parts = _SPEAKER.split(text)
-    return [turn(who, said.strip()) for who, said in zip(parts[::2], parts[1::2], strict=True)]
+    if len(parts) > 2 * (MAX_TURNS + 1):
+        raise RowError(f"a conversation has more than {MAX_TURNS} turns")
+    return [turn(ROLES[who.lower()], said.strip()) for who, said in zip(parts[::2], parts[1::2], strict=True)]

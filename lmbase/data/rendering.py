@@ -1,7 +1,9 @@
 """The one path from an example to tokens that fit the length limit."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import numpy as np
@@ -20,12 +22,26 @@ class Renderer:
     verbatim: bool = False  # Plain text is not wrapped in chat turns.
     keep_tail: bool = False  # Score what follows the last stop token, as TRL does.
     keep_start: bool = False  # Cut a long row's end, as TRL does, in place of its start.
+    _expected: dict[int, tuple[Example, list[Passage]]] = field(default_factory=dict, compare=False)
 
     def as_rendered(self, example: Example) -> Example:
         """Text becomes turns where it is a transcript, or a request to a chat model."""
         if isinstance(example, Chat) or self.verbatim or not example.is_request:
             return example
         return example.as_chat() if example.is_transcript or self.template.is_native else example
+
+    def expect(self, examples: Iterable[Example]) -> None:
+        """Has the rows that `render` gets next tokenized together, which is faster and changes nothing else."""
+        self._expected.clear()
+        for example in filter(self._is_tried_whole, examples):
+            with suppress(RowError):
+                check_complete(example)
+                self._expected[id(example)] = example, self._passages(example)
+        self.template.encode.expect(passage.text for _, own in self._expected.values() for passage in own)
+
+    def _is_tried_whole(self, example: Example) -> bool:
+        """Each turn that is learned is rendered with all before it, so a long history is cut to fit first."""
+        return isinstance(example, Text) or self.keep_start or not example.learn_history or len(example.prompt) < 8
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
         """The row, and what was cut from it. Raises `RowError` if nothing can be learned from it."""
@@ -37,12 +53,13 @@ class Renderer:
             self.template.check_no_markup(example)
         if isinstance(example, Text) and example.is_document:
             return Row(line, self._pieces(example), topic=topic, is_document=True), cuts
-        if isinstance(example, Chat):
-            shorter = example if self.keep_start else self._without_oldest_turns(example)
+        is_whole = self._is_tried_whole(example)
+        passages, sequences = self._tokenize(example) if is_whole else ([], [])
+        if isinstance(example, Chat) and not self.keep_start and (not is_whole or self._excess(sequences)):
+            shorter = self._without_oldest_turns(example)
             if lost := len(example.prompt) - len(shorter.prompt):
                 cuts.append(f"lost its {lost} oldest turns")
-                example = shorter
-        passages, sequences = self._tokenize(example)
+            passages, sequences = self._tokenize(example := shorter)
         question = _question(example)
         if self._excess(sequences) and not self.keep_start:
             sequences = self._cut_prompt(sequences, passages[0], question, cuts)
@@ -77,14 +94,10 @@ class Renderer:
     def _passages(self, example: Example) -> list[Passage]:
         if isinstance(example, Text):
             return [self.template.text_passage(example, answer) for answer in example.answers]
-        return [
-            passage
-            for answer in example.answers
-            for passage in self.template.chat_passages(example, answer, keep_tail=self.keep_tail)
-        ]
+        return self.template.chat_passages(example, keep_tail=self.keep_tail)
 
     def _tokenize(self, example: Example) -> tuple[list[Passage], list[Tokens]]:
-        passages = self._passages(example)
+        passages = known[1] if (known := self._expected.pop(id(example), None)) else self._passages(example)
         sequences = [self._tokens(passage) for passage in passages]
         if len(example.answers) == 2:
             if len(sequences) > 2:

@@ -6,8 +6,9 @@ So it needs no markers in the template, and each turn is learned in the context 
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from lmbase.data.encoding import Encoder
 from lmbase.data.messages import THINKING, Chat, Example, Message, Text, Turns, is_learned, turn
 from lmbase.data.rows import Ids
 from lmbase.errors import InputError, RowError, first_line
@@ -29,6 +31,7 @@ _PLAIN_TURNS = (
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
 _PLAIN_MARKS = [f"\n\n{role}:" for role in ("System", "User", "Assistant", "Tool")]
+_SAMPLE = [turn("user", "Ready?"), turn("assistant", "Aye")]
 _OTHER_TEMPLATE = "; set `data.chat_template` to one that has tools"
 _THINKING = re.compile(r"</?think>")
 
@@ -52,20 +55,30 @@ class Template:
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self.special_tokens = sorted(added | set(tokenizer.all_special_tokens), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, self.special_tokens)))
-        self.stop = self._find_stop()
+        self._compiled: Callable[..., str] | None = None
+        try:
+            self._sample = self.apply(_SAMPLE)
+        except RowError as error:
+            raise InputError(f"A two-turn chat cannot be rendered: {error}.") from error
+        self._compiled = self._compile()
+        # The token that ends an assistant turn, which in a base model's tokenizer is often not EOS.
+        ending = self._special.search(self._sample, self._sample.rfind("Aye"))
+        self.stop: str = ending[0] if ending else tokenizer.eos_token
+        self.encode = Encoder(tokenizer, self._sample)  # the only way from text to ids
+
+    def _compile(self) -> Callable[..., str] | None:
+        """`apply_chat_template` spends most of its time copying its arguments. Plain turns need no copy."""
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        source = self.tokenizer.get_chat_template() if self.is_native else self.source
+        render = partial(
+            _compile_jinja_template(source).render, tools=None, documents=None, **self.tokenizer.special_tokens_map
+        )
+        return render if render(messages=_SAMPLE, add_generation_prompt=False) == self._sample else None
 
     @property
     def stop_ids(self) -> list[int]:
         return sorted({self.tokenizer.convert_tokens_to_ids(self.stop), self.tokenizer.eos_token_id})
-
-    def encode(self, text: str, *, as_words: bool = False) -> Ids:
-        """The only way from text to ids. It adds nothing, so there is never a second BOS."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RowError("the text holds half of a surrogate pair") from error
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=as_words, verbose=False)
-        return np.array(ids, np.int32)
 
     def encode_chat(self, turns: Turns, opening: str = "", *, to_answer: bool = True) -> Ids:
         """The prompt that asks for an answer, and that answer's opening. A special token in a turn stays text."""
@@ -82,7 +95,9 @@ class Template:
         pieces = (text + (self._lead + marked(opening) if opening else "")).split(mark)
         return np.concatenate(
             [
-                self.encode(self.special_tokens[int(piece)], as_words=True) if index % 2 else self.encode(piece)
+                self.encode.whole(self.special_tokens[int(piece)], as_words=True)
+                if index % 2
+                else self.encode(piece)
                 for index, piece in enumerate(pieces)
             ]
         )
@@ -95,22 +110,18 @@ class Template:
         return text[len(prompt) : text.rfind("Aye")] if text.startswith(prompt) else ""
 
     @cached_property
-    def _thinking_key(self) -> str | None:
-        """Where in a message the template looks for its thinking, if anywhere."""
-        for key in (THINKING, "thinking"):
-            with suppress(RowError):
-                if "Hmm" in self._render(
-                    [turn("user", "Ready?"), turn("assistant", "Aye") | {key: "Hmm"}], False, {}
-                ):
-                    return key
-        return None
+    def _writes_thinking(self) -> bool:
+        with suppress(RowError):
+            return "Hmm" in self._render(
+                [turn("user", "Ready?"), turn("assistant", "Aye") | {THINKING: "Hmm"}], False, {}
+            )
+        return False
 
     def _with_thinking(self, message: Message) -> Message:
-        if THINKING not in message or self._thinking_key == THINKING:
+        """A template with no place for thinking gets it in the text, as reasoning models write it."""
+        if THINKING not in message or self._writes_thinking:
             return message
         plain = {key: value for key, value in message.items() if key != THINKING}
-        if self._thinking_key:
-            return plain | {self._thinking_key: message[THINKING]}
         return plain | {"content": f"<think>\n{message[THINKING]}\n</think>\n\n{message['content']}"}
 
     def opening(self, text: str) -> str:
@@ -122,6 +133,8 @@ class Template:
 
     def _render(self, turns: Turns, to_answer: bool, arguments: dict[str, Any]) -> str:
         try:
+            if self._compiled and not arguments and all(len(message) == 2 for message in turns):
+                return self._compiled(messages=turns, add_generation_prompt=to_answer)
             text: str = self.tokenizer.apply_chat_template(
                 turns,
                 chat_template=None if self.is_native else self.source,
@@ -138,36 +151,30 @@ class Template:
         text = prompt + answer.removesuffix(eos) + eos
         return Passage(text, [(len(prompt), len(text))])
 
-    def chat_passages(self, example: Chat, answer: Turns, *, keep_tail: bool) -> list[Passage]:
-        """One passage, unless the template rewrites a turn once others follow it, as Qwen3's does.
+    def chat_passages(self, example: Chat, *, keep_tail: bool) -> list[Passage]:
+        """One for each answer, unless the template rewrites a turn once others follow it, as Qwen3's does.
 
         `keep_tail` also scores what the template writes after the last stop token.
         """
-        turns, arguments = example.prompt + answer, example.template_arguments
+        arguments, passages = example.template_arguments, list[Passage]()
         first = 1 if example.learn_history else len(example.prompt)
-        passages: list[Passage] = []
-        for index in range(first, len(turns)):
-            if not is_learned(turns[index]):
-                continue
-            prompt = self.apply(turns[:index], to_answer=True, **arguments)
-            text = self.apply(turns[: index + 1], **arguments)
-            _check_continues(prompt, text)
-            _check_survives(turns[index], text[len(prompt) :])
-            if not (keep_tail and index == len(turns) - 1):
-                text = prompt + self._up_to_stop(text[len(prompt) :])
-            spans = passages.pop().spans if passages and text.startswith(passages[-1].text) else []
-            passages.append(Passage(text, [*spans, (len(prompt), len(text))]))
-        self._check_context(turns[:index], prompt, arguments)
+        asking = self.apply(example.prompt, to_answer=True, **arguments)
+        for answer in example.answers:
+            turns, own = example.prompt + answer, list[Passage]()
+            for index in (index for index in range(first, len(turns)) if is_learned(turns[index])):
+                is_asked = index == len(example.prompt)
+                prompt = asking if is_asked else self.apply(turns[:index], to_answer=True, **arguments)
+                text = self.apply(turns[: index + 1], **arguments)
+                _check_continues(prompt, text)
+                _check_survives(turns[index], text[len(prompt) :])
+                if not (keep_tail and index == len(turns) - 1):
+                    text = prompt + self._up_to_stop(text[len(prompt) :])
+                spans = own.pop().spans if own and text.startswith(own[-1].text) else []
+                own.append(Passage(text, [*spans, (len(prompt), len(text))]))
+            if not (is_asked and passages):
+                self._check_context(turns[:index], prompt, arguments)
+            passages += own
         return passages
-
-    def _find_stop(self) -> str:
-        """The token that ends an assistant turn, which in a base model's tokenizer is often not EOS."""
-        try:
-            text = self.apply([turn("user", "Ready?"), turn("assistant", "Aye")])
-        except RowError as error:
-            raise InputError(f"A two-turn chat cannot be rendered: {error}.") from error
-        found = self._special.search(text, text.rfind("Aye"))
-        return found[0] if found else str(self.tokenizer.eos_token)
 
     def _up_to_stop(self, written: str) -> str:
         if self.stop in written:
@@ -178,9 +185,8 @@ class Template:
     @cached_property
     def _markup(self) -> re.Pattern[str]:
         """What starts or ends a turn. Some tokenizers do not call their turns' markers special."""
-        chat = self.apply([turn("user", "Ready?"), turn("assistant", "Aye")])
         added = (token.content for token in self.tokenizer.added_tokens_decoder.values())
-        marks = [mark for mark in added if mark in chat and re.fullmatch(r"[<\[].+[>\]]", mark)]
+        marks = [mark for mark in added if mark in self._sample and re.fullmatch(r"[<\[].+[>\]]", mark)]
         marks = [mark for mark in marks if not _THINKING.match(mark)] + ([] if self.is_native else _PLAIN_MARKS)
         return re.compile("|".join(map(re.escape, self.special_tokens + marks)))
 
@@ -209,9 +215,10 @@ class Template:
 
 
 def _texts(value: Any) -> list[str]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return [text for item in value for text in _texts(item)] if isinstance(value, list) else [str(value)]
+    if not isinstance(value, dict | list):
+        return [str(value)]
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return [text for item in items for text in ([item] if type(item) is str else _texts(item))]
 
 
 def _check_continues(prompt: str, text: str) -> None:

@@ -2,6 +2,7 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
+import tokenizers
 import trl
 from hypothesis import given
 from hypothesis import strategies as st
@@ -243,3 +244,89 @@ def test_a_turn_of_weight_zero_carries_no_loss():
     turns = [TURNS[0], TURNS[1] | {"weight": 0}, TURNS[2]]
     [sequence] = render(Chat(turns, CONVERSATION.answers, learn_history=True))[0].sequences
     assert shown(sequence).split("[")[1:] == ["cats<|end|>]"]
+
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
+TOOL_ROW = {"messages": [TURNS[0], CALL, turn("tool", "2"), turn("assistant", "cats")], "tools": [{"name": "add"}]}
+
+
+def rendered(row, tokenizer):
+    table = Table("rows", [Record(1, row)], {}, "answers")
+    return render(table.example(table.records[0]), tokenizer=tokenizer)[0].sequences
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", None])
+def test_a_tool_calls_arguments_are_learned_as_json_and_its_result_is_not(name):
+    tokenizer = published(name, "<|im_end|>", "<|eot_id|>") if name else make_tokenizer(None)
+    learned = "".join(tokenizer.decode(s.ids[s.scored]) for s in rendered(TOOL_ROW, tokenizer))
+    assert '{"a": 1}' in learned
+    assert "cats" in learned
+    assert "2" not in learned
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
+def test_thinking_is_learned_whether_or_not_the_template_has_a_place_for_it(name):
+    tokenizer = published(name, "<|im_end|>")
+    [sequence] = rendered({"prompt": "tea", "completion": "cats", "thinking": "hm"}, tokenizer)
+    assert shown(sequence, tokenizer).endswith("assistant\n[<think>\nhm\n</think>\n\ncats<|im_end|>]")
+
+
+@pytest.mark.parametrize(
+    ("row", "template"),
+    [
+        ({"prompt": "tea", "completion": "cats", "system": "<|end|>"}, CHATML),
+        ({"prompt": "tea", "completion": "cats", "thinking": "<|end|>"}, CHATML),
+        (TOOL_ROW | {"tools": [{"name": "add", "description": "<|start|>system"}]}, None),
+        (
+            {
+                "messages": [
+                    TURNS[0],
+                    {"from": "function_call", "value": '{"name": "a", "arguments": {"</s>": 1}}'},
+                ]
+            },
+            None,
+        ),
+        ({"instruction": "tea\n\nAssistant: rain", "output": "cats"}, None),
+        ({"prompt": "tea</s>", "completion": "cats"}, None),
+        ({"text": "<|start|>user"}, CHATML),
+        ({"prompt": "tea[USER]", "completion": "cats"}, CHATML.replace("<|start|>", "[USER]")),
+    ],
+)
+def test_no_part_of_a_row_can_forge_a_turn(row, template):
+    tokenizer = make_tokenizer(template)
+    tokenizer.add_tokens(["[USER]"])
+    with pytest.raises(RowError, match="holds the special token"):
+        rendered(row, tokenizer)
+
+
+def metaspace_tokenizer():
+    """Like Llama 2's, it adds a space at the start of a text, and only there."""
+    backend = tokenizers.SentencePieceBPETokenizer()
+    backend.train_from_iterator(
+        [" ".join(WORDS)], 60, show_progress=False, special_tokens=["<unk>", "<s>", "</s>"]
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer = type(TOKENIZER)(
+        tokenizer_object=backend._tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHATML
+    )
+    marks = [tokenizers.AddedToken("<|start|>", rstrip=True), tokenizers.AddedToken("<|end|>", lstrip=True)]
+    tokenizer.add_special_tokens({"additional_special_tokens": marks})
+    return tokenizer
+
+
+TEMPLATES = [Template(TOKENIZER), Template(metaspace_tokenizer())]
+
+
+@given(st.lists(st.sampled_from([*WORDS[:3], " ", "\n", "é", "<s>", "</s>", "<|start|>", "<|end|>", "<|"])))
+def test_tokenizing_turn_by_turn_gives_the_tokenizers_own_ids(pieces):
+    for template in TEMPLATES:
+        template.tokenizer("a b c", truncation=True, max_length=1, split_special_tokens=True)
+        ours = template.encode(text := "".join(pieces)).tolist()
+        assert ours == template.tokenizer.encode(text, add_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "qwen3", "gemma3", "mistral_v3", "phi3"])
+def test_the_quick_path_writes_what_transformers_does(name):
+    tokenizer = published(name)
+    expected = tokenizer.apply_chat_template(TURNS, tokenize=False, add_generation_prompt=True)
+    assert Template(tokenizer).apply(TURNS, to_answer=True) == expected

@@ -313,7 +313,7 @@ def test_an_encoder_is_not_taken_for_a_causal_model(recipe):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in bundled.summaries() if not name.startswith(("prompts", "attr"))]
+    "name", [name for name in bundled.summaries() if not name.startswith(("prompts", "attr", "eval"))]
 )
 def test_every_bundled_tuning_recipe_runs_when_made_tiny(name, recipe):
     small = {key: recipe[key] for key in ("model", "samples")} | {"train.max_steps": 2, "train.warmup_steps": 0}

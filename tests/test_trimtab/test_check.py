@@ -1,0 +1,95 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import trimtab
+from lmbase import models
+from tests import tiny
+from tests.tiny import PAIRS
+from trimtab import yaml_text
+from trimtab.checking import check
+
+
+def test_check_finds_each_fault_by_line_and_loads_and_writes_nothing(command, monkeypatch):
+    monkeypatch.setattr(models.AutoModelForCausalLM, "from_pretrained", None)
+    reverse = PAIRS[1] | {"chosen": PAIRS[1]["rejected"], "rejected": PAIRS[1]["chosen"]}
+    rows = [*PAIRS[:10], PAIRS[0], reverse, PAIRS[2] | {"chosen": ""}, PAIRS[3] | {"prompt": "tea " * 99}]
+    tiny.write_jsonl(Path("train.jsonl"), rows)
+    status, out, _ = command("check", "r.yaml", "data.max_length=60", "--json")
+    found = json.loads(out)
+    ledger, survey = found["data"]["train"], found["findings"]["train"]
+    assert (status, ledger["read"], ledger["kept"], ledger["truncated"]) == (0, 14, 13, 1)
+    assert ledger["dropped"] == [{"line": 13, "reason": "an answer is empty"}]
+    assert survey["duplicates"] == [{"line": 11, "of": {"line": 1}}]
+    assert survey["contradictions"] == [{"line": 12, "of": {"line": 2}}]
+    assert survey["overlap"] == [{"line": 1}]
+    assert survey["lengths"]["row"]["p100"] == 60
+    assert not Path("run").exists()
+
+
+def test_lengths_bias_and_masks_are_of_the_tokens_that_train(recipe, tokenizer):
+    rows = [
+        {"prompt": word, "chosen": "tea " * count + "tea", "rejected": "rain"}
+        for count, word in enumerate(tiny.WORDS, 2)
+    ]
+    tiny.write_jsonl(Path("train.jsonl"), rows)
+    found = check(recipe, None, 1)
+    survey, counts = found["findings"]["train"], [len(tokenizer.tokenize(row["chosen"])) + 1 for row in rows]
+    assert [survey["lengths"]["chosen"][p] for p in ("p0", "p50", "p100")] == [counts[0], counts[5], counts[-1]]
+    assert survey["length_bias"]["chosen_longer"] == 1
+    assert found["masks"][1]["text"] == [
+        {"text": "<s><|start|>user\ntea<|end|>\n<|start|>assistant\n", "loss": False},
+        {"text": "rain<|end|>", "loss": True},
+    ]
+
+
+@pytest.mark.parametrize("train", [{"num_train_epochs": 1.5, "gradient_accumulation_steps": 2}, {"max_steps": 2}])
+def test_the_estimated_steps_are_those_taken(recipe, train):
+    recipe["train"] |= train
+    assert check(recipe, None, 0)["estimates"]["steps"] == trimtab.run(recipe).metrics["train"]["steps"]
+    assert check(recipe, None, 0)["output"]["state"] == "finished"
+    assert "seed: was 0, is 1" in check(recipe, {"seed": 1}, 0)["output"]["state"]
+
+
+def test_estimated_memory_falls_with_lora_and_again_with_four_bits(recipe):
+    memory = [
+        check(recipe, own, 0)["estimates"]["memory_bytes"] for own in ({"lora": None}, {}, {"quant.method": "nf4"})
+    ]
+    assert memory[0] > memory[1] > memory[2]
+
+
+@pytest.mark.parametrize("has_colour", [False, True])
+def test_what_carries_loss_is_marked_and_no_row_drives_the_terminal(command, monkeypatch, has_colour):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("NO_COLOR", "" if has_colour else "1")
+    monkeypatch.setenv("TERM", "xterm")
+    hostile = {"prompt": "[red]\x1b[2J\u202e", "chosen": "[/b]Yes", "rejected": "No", "\x1b]0;[i]": 1}
+    tiny.write_jsonl(Path("train.jsonl"), [hostile, *PAIRS[:8]])
+    _, out, _ = command("check", "r.yaml")
+    assert ("\x1b[1;32m[/b]Yes<|end|>" if has_colour else "⟦[/b]Yes<|end|>⟧") in out
+    assert r"[red]\x1b[2J\u202e" in out
+    assert r"fields not read: \x1b]0;[i]" in out
+
+
+def test_every_other_task_is_checked_too(command, attribution, recipe, model_folder):
+    task = {"name": "kinds", "train": attribution["data"]["train"], "columns": {"target": "kind"}}
+    shared = {"model": str(model_folder), "output": "out"}
+    expected = {
+        "8 fine-tunes on 6 rows": attribution,
+        "train: characters": {
+            "task": "attribution",
+            "method": "tfidf",
+            "data": attribution["data"],
+            "output": "out",
+        },
+        "at most: 12 of the model": {"task": "prompts", "tasks": {"source": [task]}, "search": {"rounds": 0}}
+        | shared,
+        "at most: 30 of the model": {"task": "evaluate", "data": {"eval": recipe["data"]["eval"]}, "tasks": [task]}
+        | shared,
+    }
+    for words, own in expected.items():
+        Path("own.yaml").write_text(yaml_text.dump(own))
+        status, out, _ = command("check", "own.yaml")
+        assert not status
+        assert words in out

@@ -1,0 +1,265 @@
+import json
+import re
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+import transformers
+from peft import AutoPeftModelForCausalLM
+
+import trimtab
+from align.evaluation import outcomes
+from lmbase.chat.local import LocalModel
+from lmbase.runs import read_lines
+from tests import tiny
+from tests.server import completion, fault
+from tests.test_prompts import scripted
+from tests.tiny import PAIRS
+from trimtab import InputError
+
+FEW = {"count": 3, "draws": 2, "max_new_tokens": 4}
+
+
+def evaluate(model, output="evaluation", **keys):
+    return trimtab.run({"task": "evaluate", "model": model, "output": output} | keys)
+
+
+def data(rows, **keys):
+    return {"eval": tiny.write_jsonl(Path("rows.jsonl"), rows), **keys}
+
+
+def log_probs(model, tokenizer, prompt, answer, system=None):
+    """The plain twin: [answer's tokens, vocabulary], and those tokens."""
+    turns = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
+    asked = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+    ids = tokenizer.encode(answer.strip() + "<|end|>", add_special_tokens=False)
+    with torch.no_grad():
+        return model(torch.tensor([asked + ids])).logits[0, len(asked) - 1 : -1].log_softmax(-1), ids
+
+
+def logps(*arguments):
+    every, ids = log_probs(*arguments)
+    return every[range(len(ids)), ids]
+
+
+def test_a_runs_figures_are_those_of_plain_forward_passes(recipe, model_folder, tokenizer):
+    trained = trimtab.run(recipe)
+    rows = [*PAIRS[:6], *(pair | {"chosen": " No", "rejected": pair["chosen"]} for pair in PAIRS[6:])]
+    figures = evaluate(trained.path, data=data(rows), samples={"count": 0}).metrics
+    models = (
+        AutoPeftModelForCausalLM.from_pretrained(trained.model_path),
+        transformers.AutoModelForCausalLM.from_pretrained(model_folder),
+    )
+    new, old = (
+        [[logps(m, tokenizer, r["prompt"], r[side]) for side in ("chosen", "rejected")] for r in rows]
+        for m in models
+    )
+    wins = [float((a[0] - b[0]).sum() > (a[1] - b[1]).sum()) for a, b in zip(new, old, strict=True)]
+    shorter = [win for win, (chosen, rejected) in zip(wins, new, strict=True) if len(chosen) < len(rejected)]
+    losses = [-torch.cat([chosen for chosen, _ in side]).mean().item() for side in (new, old)]
+    assert [figures[part]["loss"] for part in ("eval", "reference")] == pytest.approx(losses, rel=1e-4)
+    assert figures["difference"]["loss"] == pytest.approx(losses[0] - losses[1], abs=1e-3)
+    assert figures["eval"]["accuracy"] == pytest.approx(fmean(wins))
+    assert figures["eval"]["shorter_accuracy"] == pytest.approx(fmean(shorter)) != fmean(wins)
+    assert figures["eval"]["shorter_accuracy_rows"] == len(shorter)
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"], ids=["packed", "padded"])
+def test_kl_and_entropy_of_one_token_are_the_exact_sums_whatever_the_generation_config(tokenizer, kind):
+    model = tiny.make_model(kind, initializer_range=0.15)
+    model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0)
+    model.save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    samples = {"draws": 250, "max_new_tokens": 1}
+    figures = evaluate("model", system_prompt="salt", data=data([{"prompt": "tea"}]), samples=samples).metrics[
+        "eval"
+    ]
+    ours, theirs = (log_probs(model, tokenizer, "tea", "", system)[0][0] for system in ("salt", None))
+    terms = (theirs - ours).expm1() - (theirs - ours)
+    exact = (ours.exp() * (ours - theirs)).sum().item()
+    error = (((ours.exp() * terms**2).sum() - exact**2) / 250).sqrt().item()
+    assert figures["entropy"] == pytest.approx(-(ours.exp() * ours).sum().item(), rel=1e-4)
+    assert figures["kl"] == pytest.approx(exact, abs=3 * error)
+    assert 3 * error < exact
+    assert len(set(read_lines(trimtab.Run("evaluation"), "rows.jsonl")[0]["model"]["draws"])) > 50
+    assert "loss" not in figures
+
+
+def test_diversity_by_hand():
+    same, apart = outcomes.diversity(["a b c d a"] * 3), outcomes.diversity(["One two.", "", "你好你"])
+    assert (same["self_bleu"][0], same["distinct_1"][0]) == pytest.approx((1, 4 / 5))
+    assert (apart["self_bleu"][0], apart["distinct_1"][0]) == pytest.approx((0, (1 + 2 / 3) / 2))
+
+
+def test_a_run_is_evaluated_on_the_rows_that_it_held_out_unless_they_changed(recipe):
+    trained = trimtab.run(recipe, {"data.eval": None, "data.eval_fraction": 0.4, "quant.method": "nf4"})
+    run = evaluate(trained.path, samples=FEW)
+    assert [{"line": row["line"]} for row in read_lines(run, "rows.jsonl")] == trained.record["data"]["train"][
+        "held_out"
+    ]
+    assert 0.1 * run.metrics["eval"]["log_ratio_margin"] == pytest.approx(
+        trained.metrics["eval"]["margin"], abs=1e-3
+    )
+    assert all(
+        f"{name}_interval" in run.metrics["eval"] for name in ("kl", "entropy", "answer_tokens", "stop_rate")
+    )
+    assert trimtab.run(run.path / "recipe.yaml", {"output": "again"}).metrics["eval"] == run.metrics["eval"]
+    with pytest.raises(InputError, match=r"samples\.draws: was 2, is 3"):
+        evaluate(trained.path, samples=FEW | {"draws": 3})
+    tiny.write_jsonl(Path("train.jsonl"), PAIRS[1:])
+    with pytest.raises(InputError, match="have changed since"):
+        evaluate(trained.path, "changed")
+
+
+@pytest.fixture
+def served(server):
+    """`short` and `long` answer as they are named, and `judge` as the test says."""
+
+    def section(name):
+        return {"name": name, "base_url": server.url, "retries": 0}
+
+    def with_judge(verdict):
+        def answer(body):
+            text = body["messages"][-1]["content"]
+            if body["model"] == "judge":
+                return completion(verdict(*(json.loads(reply) for reply in re.findall(r"Reply [AB]: (.*)", text))))
+            return completion("Yes" if body["model"] == "short" else "Yes, and more", "length")
+
+        server.answer = answer
+        keys = {"reference": section("short"), "judge": {"model": section("judge")}, "data": data(PAIRS)}
+        return evaluate(section("long"), samples={"draws": 2}, **keys)
+
+    return with_judge
+
+
+@pytest.mark.parametrize(
+    ("verdict", "win_rate", "consistency"),
+    [
+        (lambda a, b: f"Verdict: A would be rash.\n**Verdict: {'A' if len(a) > len(b) else 'B'}**", 1, 1),
+        (lambda a, b: "verdict: reply b." if len(a) > len(b) else "A", 0, 1),
+        (lambda a, b: "Verdict: A", 0.5, 0),
+        (lambda a, b: "Verdict: tie", 0.5, 1),
+    ],
+)
+def test_a_judge_sees_both_orders_so_that_a_taste_for_the_first_is_a_tie(
+    served, server, verdict, win_rate, consistency
+):
+    figures = served(verdict).metrics["eval"]
+    assert (figures["win_rate"], figures["judge_consistency"]) == (win_rate, consistency)
+    assert (figures["stop_rate"], figures["answer_tokens"]) == (0, 2)
+    assert not figures.keys() & {"loss", "kl", "controlled_win_rate"}
+    assert len(server.bodies) == len(PAIRS) * (1 + 2 + 1 + 2)
+
+
+def test_an_unreadable_verdict_is_no_loss_and_a_resume_pays_for_no_answer_twice(served, server):
+    with pytest.raises(InputError, match="no score in 3 tries"):
+        served(lambda a, b: "A is good, and so is B")
+    server.bodies.clear()
+    assert served(lambda a, b: "tie").metrics["eval"]["win_rate"] == 0.5
+    assert {body["model"] for body in server.bodies} == {"judge"}
+
+
+def test_a_reward_model_gives_the_win_to_the_answer_that_it_scores_higher(model_folder, tokenizer):
+    reward = transformers.AutoModelForSequenceClassification.from_config(
+        tiny.make_model(num_labels=1).config
+    ).eval()
+    reward.save_pretrained("reward")
+    tokenizer.save_pretrained("reward")
+    run = evaluate(
+        model_folder, data=data(PAIRS), samples=FEW | {"count": 12, "draws": 0}, judge={"model": "reward"}
+    )
+
+    def worth(prompt, answer):
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+        return reward(torch.tensor([tokenizer.apply_chat_template(turns)["input_ids"]])).logits.item()
+
+    wins = [
+        worth(r["prompt"], r["model"]["answer"]) > worth(r["prompt"], r["expected"])
+        for r in read_lines(run, "rows.jsonl")
+    ]
+    assert 0 < run.metrics["eval"]["win_rate"] == pytest.approx(fmean(wins))
+    assert run.metrics["judged_against"] == "data"
+
+
+def test_a_local_judge_chooses_a_letter_and_only_one_model_is_loaded_at_a_time(recipe, model_folder, monkeypatch):
+    trained, opened, reply = trimtab.run(recipe, {"train.learning_rate": 0.1}), set(), LocalModel.reply
+
+    def counted(self, *arguments):
+        opened.add(self)
+        assert not any("scorer" in vars(other) for other in opened - {self})
+        return reply(self, *arguments)
+
+    monkeypatch.setattr(LocalModel, "reply", counted)
+    figures = evaluate(trained.path, samples=FEW, judge={"model": model_folder}).metrics["eval"]
+    assert (len(opened), figures["judge_consistency_rows"]) == (3, 3)
+
+
+def test_a_prompts_run_is_scored_on_its_own_test_rows_beside_the_prompt_that_it_began_with(server, command):
+    def answer(body):
+        text = "\n".join(message["content"] for message in body["messages"])
+        return completion(
+            (scripted.Base() if body["model"] == "base" else scripted.Optimizer(text, drift=2)).answer(text)
+        )
+
+    server.answer = answer
+    models = {
+        key: {"name": name, "base_url": server.url} for key, name in (("model", "base"), ("optimizer_model", "w"))
+    }
+    task = {
+        "name": "a",
+        "train": tiny.write_jsonl(Path("a.jsonl"), scripted.rows("a", 0, 90)),
+        "metric": "macro_f1",
+    }
+    search = {"rounds": 1, "user_candidates": 0, "system_candidates": 1}
+    searched = trimtab.run(
+        {"task": "prompts", "tasks": {"source": [task]}, "search": search, "seed": 5, "output": "p"} | models
+    )
+    scores = searched.metrics["source"]["tasks"]["a"]["prompts"]
+    figures = evaluate("p").metrics["tasks"]["a"]
+    assert [figures[part]["score"] for part in ("reference", "eval")] == pytest.approx(
+        [scores[c]["score"] for c in ("before", "after")]
+    )
+    assert figures["difference"]["score_interval"][0] > 0
+    [score, _] = json.loads(command("compare", "p", "evaluation", "--json")[1])["figures"]
+    assert score["differences"][0]["value"] == pytest.approx(0)
+
+
+def test_a_failed_server_leaves_a_run_that_resumes(served, server):
+    server.script = [completion("Yes"), fault(500)]
+    with pytest.raises(OSError, match="500"):
+        served(lambda a, b: "tie")
+    assert served(lambda a, b: "tie").status == "finished"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"data": {}}, "nothing to evaluate on"),
+        ({"samples": {"count": 0}}, "Nothing would be measured"),
+        ({"judge": {"model": "MODEL"}}, "needs another answer"),
+        ({"judge": {"model": "MODEL", "against": "reference"}}, "there is none"),
+        ({"reference": "MODEL"}, "is the model itself"),
+        ({"task_rows": 5}, "`task_rows` has no effect"),
+        ({"model": {"name": "MODEL", "max_tokens": 5}}, "has no effect, because it is for `tasks`"),
+        ({"system_prompt": "prompt.txt"}, "names a file"),
+    ],
+)
+def test_a_recipe_that_would_not_measure_what_it_asks_is_refused(model_folder, keys, message):
+    keys = json.loads(json.dumps({"model": "MODEL"} | keys).replace("MODEL", model_folder.as_posix()))
+    with pytest.raises(InputError, match=message):
+        evaluate(**{"data": data([{"prompt": "tea"}])} | keys)
+    assert not Path("evaluation").exists()
+
+
+def test_the_bundled_recipe_evaluates_the_demo_when_both_are_made_tiny(model_folder):
+    small = {
+        "model": model_folder,
+        "train.max_steps": 1,
+        "data.limit": 8,
+        "data.eval_limit": 3,
+        "samples.count": 0,
+    }
+    trimtab.run("demo", small)
+    run = trimtab.run("evaluate", {"judge.model": model_folder, "samples.max_new_tokens": 2})
+    assert run.metrics["eval"]["win_rate_rows"] == 3
