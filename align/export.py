@@ -41,7 +41,7 @@ def export(shipment: Shipment) -> dict[str, Any]:
     source, to = shipment.source, shipment.to
     template = Template(load_tokenizer(source))
     probes = _probes(shipment, template)
-    _finish_tokenizer(template, shipment.system)
+    _finish_tokenizer(template, shipment)
     to.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(tempfile.mkdtemp(prefix=f".{to.name}.", suffix=".partial", dir=to.parent)) / "model"
     try:
@@ -85,27 +85,30 @@ def _write(
     """Returns the trained model's logits, those without its adapter if it has one, and its stop tokens."""
     model = load_model(source, _CPU, torch.float32, source.quant)
     trained, start = _logits(model, probes), None
+    stops = generation.stop_ids(model, Template(load_tokenizer(source)))
     if isinstance(model, PeftModel):
         with model.disable_adapter():
             start = _logits(model, probes)
     model = adapters.merged(model).to(getattr(torch, dtype))
-    stops = model.generation_config.eos_token_id = generation.stop_ids(model, template)
+    model.generation_config.eos_token_id = stops
     model.config.eos_token_id, model.config.use_cache = template.tokenizer.eos_token_id, True
     model.save_pretrained(folder)
     template.tokenizer.save_pretrained(folder)
     return trained, start, template.tokenizer.convert_ids_to_tokens(stops)
 
 
-def _finish_tokenizer(template: Template, system: str | None) -> None:
+def _finish_tokenizer(template: Template, shipment: Shipment) -> None:
     tokenizer = template.tokenizer
-    if system:
+    named = template.source if isinstance(template.source, dict) else {"default": template.source}
+    if shipment.system:
         # A JSON string is also a Jinja string, in which braces and tags are text.
-        opening = f"{{'role': 'system', 'content': {json.dumps(system, ensure_ascii=False)}}}"
+        opening = f"{{'role': 'system', 'content': {json.dumps(shipment.system, ensure_ascii=False)}}}"
         added = f"{{%- set messages = [{opening}] + messages %}}"
-        tokenizer.chat_template = "{%- if messages[0]['role'] != 'system' %}" + added + "{%- endif %}{{- '' }}"
-        tokenizer.chat_template += template.source
+        head = "{%- if messages[0]['role'] != 'system' %}" + added + "{%- endif %}{{- '' }}"
+        named = {name: head + source for name, source in named.items()}
+        tokenizer.chat_template = named if len(named) > 1 else next(iter(named.values()))
     # Servers stop at the tokenizer's EOS. A template that writes that token by its role needs it as it is.
-    if "eos_token" not in template.source:
+    if shipment.has_turns and not any("eos_token" in source for source in named.values()):
         tokenizer.eos_token = template.stop
 
 

@@ -20,6 +20,7 @@ from align.tuner import Tuner
 from lmbase import generation
 from lmbase.data import survey
 from lmbase.data.records import place_of
+from lmbase.data.rendering import Renderer
 from lmbase.data.splits import in_pieces, render_splits
 from lmbase.data.tables import Table
 from lmbase.errors import InputError, TrainingError
@@ -39,7 +40,9 @@ class TuningJob:
         self.arguments, self.template = self.tuner.arguments, self.tuner.template
         self.data = render_splits(tables, recipe.data, self.template, recipe.seed)
         self.tuner.check_lengths(self.data.train + self.data.eval)
-        self._asked = [row for row in self.data.eval if not row.is_document][: recipe.samples.count]
+        self._held = self.data.ledgers.get("eval", self.data.ledgers["train"])
+        asked = [row for row in self.data.eval if not row.is_document][: recipe.samples.count]
+        self._asked = dict(zip(asked, self._held.examples(asked), strict=True))
         if self.arguments.eval_strategy != "no" and not self.data.eval:
             raise InputError("`train.eval_strategy` needs held-out rows, and there are none. Set `data.eval`.")
 
@@ -66,7 +69,8 @@ class TuningJob:
             tuner.halo = replace(tuner.halo, kernel=Run(folder.path).record["paths"]["halo"]["kernel"])
         trainer = tuner.trainer(tuner.load(self.data.train), self.data.train, in_pieces(self.data.eval))
         paths = self._paths(trainer)
-        folder.record(paths=paths, basis={"reference": tuner.source.identity})
+        held_in = paths["quant"] if self.recipe.lora else tuner.source.quant
+        folder.record(paths=paths, basis={"reference": replace(tuner.source, quant=held_in).identity})
         log.info(
             f"{paths['trainable_weights']:,} weights train, on {paths['device']} in {paths['precision']}; "
             f"scoring is {paths['scoring']}, {paths['token_budget']} tokens at a time"
@@ -130,7 +134,9 @@ class TuningJob:
         }
 
     def _sample(self, trainer: PackedTrainer, progress: Progress, stage: str) -> list[generation.Answer]:
-        prompts = [row.prompt for row in self._asked]
+        longest = min(self.recipe.data.max_length, generation.context_length(trainer.model.config) or 2**31)
+        renderer = Renderer(self.template, longest, verbatim=self.recipe.data.verbatim)
+        prompts = list(map(renderer.prompt, self._asked.values()))
         if not prompts:
             return []
         progress(stage, 0, len(prompts))
@@ -150,7 +156,7 @@ class TuningJob:
     ) -> Iterator[dict[str, Any]]:
         """Of `logps` and `answers` before training and after it."""
         rows, pairs = self.data.eval, isinstance(self.recipe, BPORecipe)
-        examples = self.data.ledgers.get("eval", self.data.ledgers["train"]).examples(rows)
+        examples = self._held.examples(rows)
         sampled = dict(zip(self._asked, zip(*answers, strict=True), strict=True))
         for row, example, start, end in zip(
             rows, examples, *(outcomes.by_row(rows, own) for own in logps), strict=True

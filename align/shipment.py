@@ -18,6 +18,10 @@ class Shipment(NamedTuple):
     system: str | None
     halo: HaloConfig | None  # that it was trained under
 
+    @property
+    def has_turns(self) -> bool:
+        return str(self.run.record["paths"].get("rendering")) != "text"
+
 
 def settle(run: Run, to: Path, dtype: str, system: str | None, *, trust_remote_code: bool) -> Shipment:
     """A `prompts` run gives its model, with the system prompt that it found."""

@@ -15,13 +15,13 @@ def inspect(setup: Setup, shown: int) -> dict[str, Any]:
     if not rows[0].sequences:
         examples = zip(rows, corpus.ledger.examples(rows), strict=True)
         return found | {
-            "findings": {"train": survey([seen_as_text(*entry) for entry in examples], [], "characters")}
+            "findings": {"train": survey([seen_as_text(*entry) for entry in examples], None, "characters")}
         }
     tokenizer = load_tokenizer(setup.model, corpus.config.chat_template)
     if setup.fine_tunes:
         found["estimates"]["memory_bytes"] = round(memory(setup.tuner, rows))
     seen = [seen_in(row, pairs=pairs) for row in rows]
     return found | {
-        "findings": {"train": survey(seen, [], "tokens")},
+        "findings": {"train": survey(seen, None, "tokens")},
         "masks": masks(rows[:shown], tokenizer, pairs=pairs),
     }

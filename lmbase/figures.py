@@ -73,6 +73,8 @@ def differences(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for name in FIGURES:
         rows = [row for row in outcomes if has(row["model"], name) and has(row.get("reference", {}), name)]
+        if name == "loss" and any(row["model"][name][1] != row["reference"][name][1] for row in rows):
+            continue  # Another tokenizer's tokens are another unit.
         sides = ([row[role] for row in rows] for role in ("reference", "model"))
         if found := difference(name, next(sides), next(sides), [row["topic"] for row in rows]):
             figures |= {name: found.value, f"{name}_interval": found.interval, f"{name}_rows": len(rows)}

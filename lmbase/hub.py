@@ -47,7 +47,8 @@ class ModelSource:
     @property
     def identity(self) -> str:
         """The same for the same weights, wherever their folder is."""
-        return f"{self.name}@{self.revision}" if self.revision else self.fingerprint()
+        weights = f"{self.name}@{self.revision}" if self.revision else self.fingerprint()
+        return weights + " in nf4" * (self.quant == "nf4")
 
     @property
     def options(self) -> dict[str, str | bool | None]:

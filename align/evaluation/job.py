@@ -46,9 +46,10 @@ class EvaluationJob:
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """With the hub commits that were read."""
+        """With what it took from a run, and the hub commits that were read."""
         recipe = self._subject.recipe
-        resolved = recipe.model_dump(exclude_none=True)
+        taken = {"data": self._subject.data, "system_prompt": self.players["model"].system}
+        resolved = recipe.model_copy(update=taken).model_dump(exclude_none=True)
         opened = {role: player.model for role, player in self.players.items()} | {"judge": self._judge}
         for key, given in (
             ("model", recipe.model),
@@ -112,6 +113,9 @@ class EvaluationJob:
             player.model.check([request for trial in player.trials(self.tests) for request in trial.requests()])
         if isinstance(self._judge, ChatJudge):
             self._judge.model.check([])
+        for url, key in {(player.config.base_url, player.config.api_key_env) for player in self.players.values()}:
+            if url:
+                log.info(f"Asking {url}" + (f", with the key in {key}" if key else ""))
         if self.rows:
             self.rows.ledger.show()
         for task, cases in self.tests.items():
@@ -156,6 +160,8 @@ class EvaluationJob:
             metrics["tasks"] = {
                 task.name: {"metric": task.metric_name} | _figures(own) for task, own in tasks.items()
             }
+        if self.rows and self.rows.trained_on:
+            metrics["trained_on"] = self.rows.trained_on
         if self._judge and rows:
             metrics["judged_against"] = self._against
         return metrics | {"seconds": round(time.monotonic() - started, 3)}

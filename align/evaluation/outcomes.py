@@ -20,12 +20,23 @@ Side = dict[str, Any]
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
+def topic_of(example: Example) -> str:
+    prompt, answers = as_words(example)
+    return xxhash.xxh3_64_hexdigest(ascii(prompt.strip() or answers).encode())
+
+
 def blank(place: Placed, example: Example, *, has_answer: bool = True) -> dict[str, Any]:
     """An outcome with no figure in it yet."""
     prompt, answers = as_words(example)
-    topic = xxhash.xxh3_64_hexdigest(ascii(prompt.strip() or answers).encode())
     said = dict(zip(("expected", "rejected"), answers, strict=False)) if has_answer else {}
-    return {"id": identity(example), "topic": topic, **place_of(place), "prompt": prompt, **said, "model": {}}
+    return {
+        "id": identity(example),
+        "topic": topic_of(example),
+        **place_of(place),
+        "prompt": prompt,
+        **said,
+        "model": {},
+    }
 
 
 def by_row(rows: Sequence[Row], values: Sequence["Tensor"]) -> Iterator[list["Tensor"]]:

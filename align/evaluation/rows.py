@@ -1,23 +1,28 @@
 """The rows that an evaluation is on: a file's, or those that a training run held out."""
 
+import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import xxhash
 
-from align.config import BPORecipe
+from align.evaluation.outcomes import topic_of
 from align.evaluation.parties import Player
 from align.evaluation.subject import Subject
 from lmbase.data.ledger import Ledger, Renders, render_table
 from lmbase.data.messages import Example, Text, identity
-from lmbase.data.records import Record
+from lmbase.data.records import Record, place_of
 from lmbase.data.rows import Row, fingerprint
 from lmbase.data.splits import divide
 from lmbase.data.survey import seen_as_text, seen_in, survey
 from lmbase.data.tables import Table
-from lmbase.errors import InputError
+from lmbase.errors import InputError, RowError
 from lmbase.hub import locate_model
+from lmbase.runs import OUTCOMES, read_lines
+
+log = logging.getLogger(__name__)
 
 
 class Item(NamedTuple):
@@ -37,7 +42,13 @@ class _All(Renders):
     players: Sequence[Player]
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
-        return [player.render(line, example) for player in self.players][0]  # noqa: RUF015
+        rendered = [player.render(line, example) for player in self.players]
+        counts = {tuple(sequence.count for sequence in row.sequences) for row, _ in rendered if row.sequences}
+        if len(counts) > 1 and any(cuts for _, cuts in rendered):
+            raise RowError(
+                "the model and its reference would be scored on different cuts of it; raise `max_length`"
+            )
+        return rendered[0]
 
 
 class Rows:
@@ -47,16 +58,37 @@ class Rows:
         self.ledger: Ledger = render_table(table, _All(players), subject.data.max_dropped)
         records = [table.records[number] for number in self.ledger.numbers]
         self.items = [Item(record, table.example(record), table.has_answer(record)) for record in records]
+        # None where it is not known what the model was trained on.
+        self.trained_on: list[dict[str, Any]] | None = None
+        if (prompts := _trained_prompts(subject)) is not None:
+            self.trained_on = [place_of(item.record) for item in self.items if topic_of(item.example) in prompts]
 
     def survey(self) -> dict[str, Any]:
         rows = self.ledger.rows
         if rows[0].sequences:
-            return survey([seen_in(row, pairs=self.pairs) for row in rows], [], "tokens")
-        return survey([seen_as_text(item.record, item.example) for item in self.items], [], "characters")
+            found = survey([seen_in(row, pairs=self.pairs) for row in rows], None, "tokens")
+        else:
+            found = survey([seen_as_text(item.record, item.example) for item in self.items], None, "characters")
+        return found | {"overlap": self.trained_on}
 
     def as_json(self) -> dict[str, Any]:
         content = "".join(identity(item.example) for item in self.items) + fingerprint(self.ledger.rows)
         return self.ledger.as_json() | {"fingerprint": xxhash.xxh3_128_hexdigest(content.encode())}
+
+
+def _trained_prompts(subject: Subject) -> set[str] | None:
+    if not (subject.run and subject.trained):
+        return None
+    data, prompts = subject.trained.data, set()
+    try:
+        table = Table.read(data.train, data.limit, data.columns, subject.wanted)
+    except InputError:
+        log.warning(f"The training rows of {subject.run.path} cannot be read, so overlap with them is not checked")
+        return None
+    for record in table.records:
+        with suppress(RowError):
+            prompts.add(topic_of(table.example(record)))
+    return prompts if data.eval else prompts - {row["topic"] for row in read_lines(subject.run, OUTCOMES)}
 
 
 def _held_out(subject: Subject) -> Table:
@@ -67,9 +99,9 @@ def _held_out(subject: Subject) -> Table:
 
     run, trained = subject.run, subject.trained
     assert run and trained  # noqa: PT018
-    data, wanted = trained.data, "pairs" if isinstance(trained, BPORecipe) else "answers"
+    data = trained.data
     name, source, limit = ("eval", data.eval, data.eval_limit) if data.eval else ("train", data.train, data.limit)
-    table = Table.read(source, limit, data.columns, wanted)  # type: ignore[arg-type]
+    table = Table.read(source, limit, data.columns, subject.wanted)
     trusts = subject.parties["model"].config.trust_remote_code
     tokenizer = load_tokenizer(
         locate_model(trained.model, trained.revision, trust_remote_code=trusts), data.chat_template

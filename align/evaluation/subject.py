@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
 from align.evaluation.config import EvalData, EvaluateRecipe
 from lmbase.chat.config import ChatModelConfig, as_section, pinned
-from lmbase.data.tables import Table
+from lmbase.data.tables import Table, Wanted
 from lmbase.errors import InputError
 from lmbase.runs import Run, is_run
 from lmbase.tasks.config import TaskConfig
@@ -75,8 +75,13 @@ class Subject:
         if not self.trained:
             return given
         inherited = self.trained.data.model_dump(include={"max_length", "verbatim", "max_dropped"})
-        own = given.model_dump(include=set(inherited), exclude_defaults=True)
+        own = given.model_dump(include=set(inherited), exclude_unset=True)
         return given.model_copy(update=inherited | own)
+
+    @property
+    def wanted(self) -> Wanted:
+        """How the training run read its rows."""
+        return "pairs" if isinstance(self.trained, BPORecipe) else "answers"
 
     @property
     def has_own_rows(self) -> bool:
@@ -98,7 +103,7 @@ class Subject:
                 "no prompt of `data` is answered",
             ),
             ("samples", not has_rows and recipe.samples != type(recipe.samples)(), "there is no `data.eval`"),
-            ("data", not has_rows and recipe.data != EvalData(), "there is no `data.eval`"),
+            ("data", not has_rows and self.data != EvalData() and not self.trained, "there is no `data.eval`"),
             ("task_rows", recipe.task_rows and not self.tasks, "there are no `tasks`"),
             (
                 "max_tokens` or `temperature",

@@ -1,12 +1,12 @@
 """Several answers to one prompt, with scores, ranks or votes, as the best and the worst of them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmbase.data.messages import structure
 from lmbase.data.records import field_key
-from lmbase.errors import LeftOut, RowError
+from lmbase.errors import InputError, LeftOut, RowError
 
 MERITS = ("scores", "ranks", "votes")
 _TEXTS = ("response", "text", "content", "answer", "completion", "output")
@@ -17,6 +17,22 @@ def are_judged(row: Mapping[str, Any]) -> bool:
     """A bare list does not say which of its answers is better."""
     listed = row["candidates"]
     return any(name in row for name in MERITS) or (isinstance(listed, list) and any(map(_own_merit, listed)))
+
+
+def check_votes(source: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Votes that count the candidates from 0 would reverse every pair."""
+    cast = {str(vote).strip() for row in rows if "votes" in row for vote in _votes(row)}
+    last = max((len(row["candidates"]) for row in rows if isinstance(row.get("candidates"), list)), default=2)
+    if cast & {"0", "0.0"} and not cast & {f"{last}", f"{last}.0"}:
+        raise InputError(
+            f"The votes of {source} have 0 but never {last}, so they seem to count from 0. A vote is a "
+            "candidate's number from 1, and 0 is a tie. Add 1 to each."
+        )
+
+
+def _votes(row: Mapping[str, Any]) -> list[Any]:
+    cast = row["votes"] if isinstance(row["votes"], list) else [row["votes"]]
+    return [vote for vote in cast if vote not in (None, "")]
 
 
 def best_and_worst(row: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -33,8 +49,7 @@ def best_and_worst(row: Mapping[str, Any]) -> tuple[Any, Any]:
 
 def _merits(row: Mapping[str, Any], candidates: list[Any]) -> list[float]:
     if "votes" in row:
-        cast = row["votes"] if isinstance(row["votes"], list) else [row["votes"]]
-        votes = [_number(vote, "vote") for vote in cast if vote not in (None, "")]
+        votes = [_number(vote, "vote") for vote in _votes(row)]
         if not set(votes) <= set(range(len(candidates) + 1)):
             raise RowError("a vote is not a candidate's number from 1, or 0 for a tie")
         ties, *counts = (votes.count(number) for number in range(len(candidates) + 1))

@@ -1,5 +1,6 @@
 """The layouts that rows come in. A new one is a function and an entry in `LAYOUTS`."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os.path import commonprefix
@@ -27,7 +28,7 @@ Fields = Mapping[str, Any]
 # Other names for a field, which count where a row lacks Trimtab's own.
 ALIASES = {
     "messages": ("conversations", "conversation"),
-    "instruction": ("question",),
+    "instruction": ("question", "query"),
     "input": ("context",),
     "completion": ("response", "answer"),
     "output": ("response", "answer"),
@@ -39,6 +40,7 @@ ALIASES = {
     "candidates": ("responses", "completions", "generations", "answers", "outputs"),
     "scores": ("ratings", "rewards"),
 }
+_TURNS = re.compile(r"""(?s)\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](user|assistant|system|human|gpt)["']""")
 CONTEXT = ("system", "tools", "chat_template_kwargs")
 
 
@@ -142,6 +144,8 @@ def _is_ranked(row: Fields) -> bool:
 def _ranked(row: Fields) -> Example:
     if not _is_ranked(row) or not row["output"]:
         raise RowError("`output` is not a list of answers")
+    if any(name in row for name in _MERITS):
+        return _judged(_alpaca)({**row, "candidates": row["output"]})
     return _alpaca({**row, "chosen": row["output"][0], "rejected": row["output"][-1]}, *_PAIR)
 
 
@@ -161,7 +165,11 @@ _PAIR, _ALPACA, _MERITS = ("chosen", "rejected"), ("input", "history"), candidat
 # The first that fits wins. SFT falls back on the better side of a pair, so most of those come late.
 LAYOUTS = (
     Layout(
-        "prompt and completion", ("prompt", "completion"), lambda r: _explicit(r, "completion"), 1, ("thinking",)
+        "prompt and completion",
+        ("prompt", "completion"),
+        lambda r: _explicit(r, "completion"),
+        1,
+        ("thinking", "label"),
     ),
     Layout("messages and a pair", ("messages", *_PAIR), lambda r: _continued(r, *_PAIR), 2, (), _is_open),
     Layout(
@@ -169,11 +177,11 @@ LAYOUTS = (
         ("messages", "completion"),
         lambda r: _continued(r, "completion"),
         1,
-        ("thinking",),
+        ("thinking", "label"),
         _is_open,
     ),
-    Layout("messages", ("messages",), lambda r: _conversation(_messages(r)), 1),
-    Layout("Alpaca with ranked outputs", ("instruction", "output"), _ranked, 2, _ALPACA, _is_ranked),
+    Layout("messages", ("messages",), lambda r: _conversation(_messages(r)), 1, ("label",)),
+    Layout("Alpaca with ranked outputs", ("instruction", "output"), _ranked, 2, _ALPACA + _MERITS, _is_ranked),
     Layout("Alpaca", ("instruction", "output"), lambda r: _alpaca(r, "output"), 1, (*_ALPACA, "thinking")),
     Layout("explicit-prompt pairs", ("prompt", *_PAIR), lambda r: _explicit(r, *_PAIR), 2),
     Layout("Alpaca pairs", ("instruction", *_PAIR), lambda r: _alpaca(r, *_PAIR), 2, _ALPACA),
@@ -195,6 +203,12 @@ PROMPTS = (
     Layout("prompts alone", ("prompt",), _unanswered(_explicit), 0),
     Layout("instructions alone", ("instruction",), _unanswered(_alpaca), 0, _ALPACA),
 )
+
+
+def with_turns_parsed(row: Fields) -> Fields:
+    """A spreadsheet's cell holds a conversation as JSON text, which the model should not learn to write."""
+    texts = [n for n in ("prompt", "completion", *_PAIR) if isinstance(row.get(n), str) and _TURNS.match(row[n])]
+    return {**row, **{name: structure(row, name, list) for name in texts}} if texts else row
 
 
 def with_context(example: Example, row: Fields, layout: Layout) -> Example:

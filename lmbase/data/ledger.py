@@ -50,6 +50,7 @@ class Ledger:
             "source": self.table.source,
             "layout": self.table.layout,
             "unread_fields": self.table.unread,
+            "doubts": self.table.doubts,
             "read": self.read,
             "kept": len(self.rows),
             "truncated": len(self.cut),
@@ -66,6 +67,8 @@ class Ledger:
             + commonest(self.dropped)
             + "".join(f"\n  cut {where(entry)}: {entry.reason}" for entry in self.cut[:3]),
         )
+        for doubt in self.table.doubts:
+            log.warning(f"{self.table.source}: {doubt}")
 
 
 def render_table(table: Table, renderer: Renders, max_dropped: float) -> Ledger:

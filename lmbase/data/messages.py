@@ -33,7 +33,14 @@ ROLES = {
 }
 THINKING = "reasoning_content"
 UNANSWERED = "?"  # stands in for an answer, so that a prompt alone is rendered like any other
-_KEYS = {"from": "role", "value": "content", "loss_weight": "weight", "thinking": THINKING, "reasoning": THINKING}
+_KEYS = {
+    "from": "role",
+    "value": "content",
+    "loss_weight": "weight",
+    "train": "weight",
+    "thinking": THINKING,
+    "reasoning": THINKING,
+}
 _TEXT_PARTS, _THINKING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _LAST_SPEAKER = "\n\nAssistant:"

@@ -114,7 +114,7 @@ def _json(path: Path) -> Rows:
 
 
 def _delimited(path: Path) -> Rows:
-    return sheets.delimited(_lines(path, newline=""), path)
+    return sheets.delimited(partial(_lines, path, newline=""), path)
 
 
 def _text_lines(path: Path) -> Rows:

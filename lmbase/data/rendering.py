@@ -60,7 +60,8 @@ class Renderer:
             if lost := len(example.prompt) - len(shorter.prompt):
                 cuts.append(f"lost its {lost} oldest turns")
             passages, sequences = self._tokenize(example := shorter)
-        question = _question(example)
+        # What is cut is the user's last words before the first token that carries loss.
+        question = _question(example, 0 if isinstance(example, Chat) and example.learn_history else -1)
         if self._excess(sequences) and not self.keep_start:
             sequences = self._cut_prompt(sequences, passages[0], question, cuts)
         if excess := self._excess(sequences):
@@ -70,7 +71,7 @@ class Renderer:
             raise RowError(f"no answer is left within `max_length` {self.max_length}")
         if len(example.answers) == 2 and np.array_equal(sequences[0].ids, sequences[1].ids):
             raise RowError("chosen and rejected are the same" + (" after cutting" if cuts else ""))
-        return Row(line, tuple(sequences), question, topic), cuts
+        return Row(line, tuple(sequences), _question(example, -1), topic), cuts
 
     def prompt(self, example: Example) -> Ids:
         """What asks for the example's last answer, cut to fit."""
@@ -158,12 +159,12 @@ class Renderer:
         return [Tokens(np.delete(s.ids, lost), np.delete(s.scored, lost)) for s in sequences]
 
 
-def _question(example: Example) -> str:
-    """The user's last words before the first token that carries loss."""
+def _question(example: Example, at: int) -> str:
+    """The words of one of the user's turns."""
     if isinstance(example, Text):
         return example.prompt
     asked: list[str] = [message["content"] for message in example.prompt if message["role"] == "user"]
-    return (asked or [""])[0 if example.learn_history else -1]
+    return (asked or [""])[at]
 
 
 def _topic(example: Example) -> bytes:
@@ -187,6 +188,9 @@ def _is_empty(part: str | Turns) -> bool:
 def check_complete(example: Example) -> None:
     if _is_empty(example.prompt) and not (isinstance(example, Text) and example.is_document):
         raise RowError("the prompt is empty (if it is in a field of its own, name that in `data.columns`)")
+    history = example.prompt if isinstance(example, Chat) and example.learn_history else []
+    if any(is_learned(message) and _is_empty([message]) for message in history):
+        raise RowError("an answer is empty")
     for answer in example.answers:
         if _is_empty(answer):
             raise RowError("an answer is empty")

@@ -41,7 +41,7 @@ class Row:
     # Chosen and rejected for a pair. One for SFT; or one a turn where the template rewrites earlier turns; or
     # the pieces of a long document.
     sequences: tuple[Tokens, ...]
-    question: str = ""  # The user's words, to show beside sample answers.
+    question: str = ""  # The user's last words, to show beside sample answers.
     topic: bytes = b""  # A digest of the prompt before any cut, which the answers do not change.
     file: str = ""  # which of several
     is_document: bool = False

@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 MAX_TITLE_ROWS, MAX_WORKBOOK_BYTES = 10, 1_000_000_000
 _ALONE = (["input"], ["question"], ["prompt"], ["instruction"], ["text"])
 _KNOWN = {*get_args(Column), "question", "answer", "response", "target", "label"}
+_QUOTED = re.compile(r'"[^"]*(""[^"]*)+"')
 Rows = Iterator[tuple[int, Any]]
 
 
@@ -28,13 +29,27 @@ def _header(rows: Sequence[Sequence[str]], path: Path) -> int:
     possible = [at for at, names in enumerate(named) if len(names) >= 2 or names in _ALONE]
     if not possible:
         raise InputError(f"{path} has no header. Start it with the column names, such as `prompt,completion`.")
-    at = next((at for at in possible if len(_KNOWN.intersection(named[at])) >= 2), possible[0])
+    # A comma in a title has a space after it, unlike those of the names below it.
+    is_title = len(possible) > 1 and _is_spaced(rows[possible[0]]) and not _is_spaced(rows[possible[1]])
+    is_title = is_title and all(re.fullmatch(r"[^\W\d][\w -]{0,39}", name) for name in named[possible[1]])
+    at = next((at for at in possible if len(_KNOWN.intersection(named[at])) >= 2), possible[is_title])
     if len(set(named[at])) < len(named[at]):
         raise InputError(f"{path}, line {at + 1}: two columns have the same name. Rename one.")
     return at
 
 
-def delimited(lines: Iterator[str], path: Path) -> Rows:
+def _is_spaced(cells: Sequence[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+
+
+def _is_unquoted(lines: Iterator[str], width: int) -> bool:
+    """Most programs write tab-separated text without quoting, and a quote in it is text. Spreadsheets quote."""
+    rows = (line.rstrip("\r\n").split("\t") for line in lines if line.strip())
+    return all(len(cells) == width and not any(map(_QUOTED.fullmatch, cells)) for cells in rows)
+
+
+def delimited(read_lines: Callable[[], Iterator[str]], path: Path) -> Rows:
+    lines = read_lines()
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     opening = list(islice(lines, MAX_TITLE_ROWS + 1))
     marks = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"
@@ -45,9 +60,17 @@ def delimited(lines: Iterator[str], path: Path) -> Rows:
     skipped = _header([cells for _, cells in splits], path) + 1
     delimiter, header = splits[skipped - 1]
     # A space that starts a cell is text, unless the header too is typed as `prompt, completion`.
-    spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    spaced = _is_spaced(header)
+    is_plain = delimiter == "\t" and '"' not in opening[skipped - 1]
+    is_plain = is_plain and _is_unquoted(islice(read_lines(), skipped, None), len(header))
     header = [name.strip().strip('"') for name in header]
-    reader = csv.reader(chain(opening[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(
+        chain(opening[skipped:], lines),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if is_plain else csv.QUOTE_MINIMAL,
+        skipinitialspace=spaced,
+        strict=True,
+    )
     line = skipped + 1
     try:
         for cells in reader:

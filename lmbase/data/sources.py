@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmbase.data.config import HubData, Source
-from lmbase.data.readers import read_file, read_hub, reader_of
+from lmbase.data.readers import read_file, read_hub, reader_of, suffix_of
 from lmbase.data.records import Record
 from lmbase.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
-_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
-_SPLITS = [
-    re.compile(rf"(?<![a-z])({names})(?![a-z])", re.IGNORECASE)
-    for names in ("train|training", "test|eval|dev|val|valid|validation|heldout")
-]
+_ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|~\$.*", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|eval|dev|val|valid|validation|heldout)(?![a-z])", re.IGNORECASE)
+_PROSE = (".txt", ".md")
 
 
 class File(NamedTuple):
@@ -85,7 +83,7 @@ def _candidates(source: str) -> list[Path]:
         return []
     pattern = f"{glob.escape(source)}/**" if path.is_dir() else source
     found = map(Path, glob.iglob(pattern, recursive=True))  # noqa: PTH207
-    return sorted(p for p in found if p.is_file() and not _ABOUT.match(p.name) and not p.name.startswith("~$"))
+    return sorted(p for p in found if p.is_file() and not _ABOUT.fullmatch(p.name))
 
 
 def _locations(source: str | HubData) -> list[Path] | list[HubData]:
@@ -98,13 +96,15 @@ def _locations(source: str | HubData) -> list[Path] | list[HubData]:
             raise InputError(f"There is no data file in {source}. Check the spelling, or name one file.")
         beside = [entry.name for entry in path.parent.glob("*")]
         raise InputError(f"The data file {path} does not exist.{suggest(path.name, beside)}")
-    root = os.path.commonpath(files)
-    train, held = ([file for file in files if split.search(os.path.relpath(file, root))] for split in _SPLITS)
-    if train and (held := [file for file in held if file not in train]):
-        raise InputError(
-            f"{source} holds both {os.path.relpath(train[0], root)} and {os.path.relpath(held[0], root)}, which "
-            "would mix held-out rows with training rows. Name the file, a pattern such as `train*`, or a list."
-        )
+    names = [os.path.relpath(file, os.path.commonpath(files)) for file in files]
+    prose = {name for name in names if suffix_of(Path(name)) in _PROSE}
+    held = {name for name in names if name not in prose and _HELD_OUT.search(name)}
+    for odd, mix in ((held, "held-out rows with training rows"), (prose, "prose with rows")):
+        if 0 < len(odd) < len(names):
+            raise InputError(
+                f"{source} holds both {min(set(names) - odd)} and {min(odd)}, which would mix {mix}. Name the "
+                "file, a pattern such as `train*.jsonl`, or a list."
+            )
     return files
 
 

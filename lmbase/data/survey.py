@@ -40,7 +40,7 @@ def seen_as_text(place: Placed, example: Example) -> Seen:
     )
 
 
-def survey(rows: Sequence[Seen], held: Sequence[Seen], unit: str) -> dict[str, Any]:
+def survey(rows: Sequence[Seen], held: Sequence[Seen] | None, unit: str) -> dict[str, Any]:
     """Of `rows`, and of the `held` rows that share a prompt with them."""
     is_paired = len(rows[0].answers) == 2
     lengths = np.array([row.lengths for row in rows])
@@ -53,7 +53,7 @@ def survey(rows: Sequence[Seen], held: Sequence[Seen], unit: str) -> dict[str, A
             found["duplicates"].append(place_of(row.place) | {"of": place_of(earlier.place)})
         if is_paired and (reverse := first.get(row.answers[::-1])):
             found["contradictions"].append(place_of(row.place) | {"of": place_of(reverse.place)})
-    found["overlap"] = [place_of(row.place) for row in held if row.topic in topics]
+    found["overlap"] = [place_of(row.place) for row in held if row.topic in topics] if held else None
     found["lengths"] = {
         name: {f"p{p}": int(np.percentile(column, p, method="inverted_cdf")) for p in PERCENTILES}
         for name, column in zip(names, lengths.T, strict=True)

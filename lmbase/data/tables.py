@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any, Literal, Self
 
+from lmbase.data.candidates import check_votes
 from lmbase.data.config import Columns, Source, named_in
-from lmbase.data.layouts import ALIASES, CONTEXT, LAYOUTS, PROMPTS, Fields, Layout, with_context
-from lmbase.data.messages import Example
+from lmbase.data.layouts import ALIASES, CONTEXT, LAYOUTS, PROMPTS, Fields, Layout, with_context, with_turns_parsed
+from lmbase.data.messages import Example, is_transcript
 from lmbase.data.records import Record, field_key
 from lmbase.data.sources import files_of, name_of, read
 from lmbase.errors import InputError, LeftOut, RowError, suggest
@@ -16,6 +17,10 @@ from lmbase.errors import InputError, LeftOut, RowError, suggest
 # `either` is pairs where every file has them. `queries` and `any` add prompts alone to `answers` and `either`.
 Wanted = Literal["pairs", "answers", "either", "queries", "any"]
 _SAMPLE = 100
+_ASKING = {"prompt", "instruction", "messages", *ALIASES["instruction"], *ALIASES["messages"]}
+# Left unread, one of these more likely holds part of the example than a note on it.
+_TELLING = {"input", "context", "history", "label", "thinking", "scores", "ranks", "votes"}
+_BAD, _GOOD = {"false", "0"}, {"true", "1"}
 
 
 class _Reading:
@@ -32,7 +37,11 @@ class _Reading:
                 f"`data.columns` names {theirs!r}, but the fields of {name} are: {self._listed}."
                 + suggest(theirs, self.found)
             )
-        self._aliases = ALIASES
+        names = set(map(field_key, self.found)) - self._taken | self._columns.keys()
+        is_text = all(
+            isinstance(v, str | None) for row in self._rows for k, v in row.items() if field_key(k) == "input"
+        )
+        self._asks_in_input = is_text and "input" in names and not names & _ASKING
 
     def fields(self, raw: Mapping[str, Any]) -> Fields:
         given = {field_key(str(name)): value for name, value in raw.items() if value is not None}
@@ -44,10 +53,12 @@ class _Reading:
             row[ours] = values if isinstance(theirs, list) else values[0]
             if row[ours] is None:
                 del row[ours]
-        for ours, others in self._aliases.items():
+        for ours, others in ALIASES.items():
             for other in others if ours not in self._columns else ():
                 if other in row:
                     row.setdefault(ours, row[other])
+        if self._asks_in_input and "input" in row:
+            row["instruction"] = row.pop("input")
         return row
 
     def fit(self, layouts: Sequence[Layout]) -> Layout | None:
@@ -71,14 +82,42 @@ class _Reading:
                 f"`data.columns.{ours}` has no effect: {self._name} is read as {layout.name} "
                 f"({' + '.join(layout.needs)}). Remove it, or name the other fields of its layout."
             )
-        used = layout.needs + layout.takes + CONTEXT
-        self._aliases = {ours: others for ours, others in ALIASES.items() if ours in used}
+        rows = list(map(self.fields, self._rows))
+        if "votes" in layout.takes:
+            check_votes(self._name, rows)
+        self._has_verdicts = {str(row["label"]).strip().lower() for row in rows if "label" in row} <= _BAD | _GOOD
+        self._note_unread(layout)
+        return layout
+
+    def _note_unread(self, layout: Layout) -> None:
+        used = [name for name in layout.needs + layout.takes + CONTEXT if name != "label" or self._has_verdicts]
         found = set(map(field_key, self.found)) - self._taken
         names = ([name for name in (ours, *ALIASES.get(ours, ())) if name in found] for ours in used)
         read = {own[0] for ours, own in zip(used, names, strict=True) if own and ours not in self._columns}
-        read |= self._taken | {"label"} | ({"input"} if "messages" in used and "messages" not in found else set())
+        read |= (
+            self._taken | {"kto_tag"} | ({"input"} if "messages" in used and "messages" not in found else set())
+        )
         self.unread = [name for name in self.found if field_key(name) not in read]
-        return layout
+        filled = [name for name in self.unread if any(row.get(name) not in (None, "", []) for row in self._rows)]
+        telling = _TELLING | (set() if "messages" in used else _ASKING)
+        self.doubts = [
+            f"`{name}` is not read as part of {layout.name}" for name in filled if field_key(name) in telling
+        ]
+        first = self.fields(self._rows[0]).get("chosen")
+        if (
+            layout.needs == ("chosen", "rejected")
+            and filled
+            and isinstance(first, str)
+            and not is_transcript(first)
+        ):
+            self.doubts.append(
+                "the prompt is taken to be what chosen and rejected start with; if it is in "
+                f"{', '.join(map(repr, filled[:5]))}, name that in `data.columns`"
+            )
+
+    def is_marked_bad(self, row: Fields, layout: Layout) -> bool:
+        verdict = row.get("kto_tag", row.get("label") if "label" in layout.takes and self._has_verdicts else None)
+        return layout.answers == 1 and str(verdict).strip().lower() in _BAD
 
     def _advice(self, wants_pairs: bool) -> str:
         if not wants_pairs:
@@ -120,6 +159,7 @@ class Table:
         }
         self.fields = list(dict.fromkeys(name for reading in self._readings.values() for name in reading.found))
         self.unread = list(dict.fromkeys(name for reading in self._readings.values() for name in reading.unread))
+        self.doubts = list(dict.fromkeys(doubt for reading in self._readings.values() for doubt in reading.doubts))
 
     @classmethod
     def read(cls, source: Source, limit: int | None, columns: Columns, wanted: Wanted) -> Self:
@@ -148,9 +188,9 @@ class Table:
                 raise RowError(f"`{name}` is missing")
         if row.get("image") or row.get("images"):
             raise RowError("the row has images, and Trimtab trains on text only")
-        if layout.answers == 1 and str(row.get("label")).strip().lower() == "false":
-            raise LeftOut("`label` marks the answer as a bad one")
-        example = layout.convert(row)
+        if self._readings[record.file].is_marked_bad(row, layout):
+            raise LeftOut("its label marks the answer as a bad one")
+        example = layout.convert(with_turns_parsed(row))
         if not self.pairs:
             example = replace(example, answers=example.answers[:1])  # type: ignore[arg-type]
         return with_context(example, row, layout)

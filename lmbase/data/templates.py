@@ -90,6 +90,9 @@ class Template:
             return self._special.sub(lambda found: f"{mark}{self.special_tokens.index(found[0])}{mark}", text)
 
         turns = [message | {"content": marked(message["content"])} for message in turns]
+        for found in (self._markup.search(message["content"]) for message in turns if self.is_native):
+            if found:  # The tokenizer has no way to read it as text.
+                raise RowError(f"a turn holds {found[0]}, with which the chat template marks turns")
         text = self.apply(turns, to_answer=to_answer)
         self._check_context(turns, text, {})
         pieces = (text + (self._lead + marked(opening) if opening else "")).split(mark)

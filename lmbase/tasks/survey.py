@@ -18,7 +18,9 @@ def survey_of(train: Sequence[Case], test: Sequence[Case]) -> dict[str, Any]:
 
     searched = set(map(identity, train))
     overlap = [place_of(case) for case in test if identity(case) in searched]
-    return survey([seen(case) for case in (*train, *test)], [], "characters") | {"overlap": overlap}
+    return survey([seen(case) for case in (*train, *test)], None, "characters") | {
+        "overlap": overlap if train else None
+    }
 
 
 def requests_of(trial: Trial, count: int) -> list[dict[str, Any]]:

@@ -144,7 +144,7 @@ def test_indexing_resumes_after_the_last_whole_segment(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         indexed()
     attributor = indexed(file=Path("corpus.jsonl").rename("moved.jsonl"))
-    assert sum(sizes) == len(ROWS) + 7
+    assert sum(sizes) == len(ROWS) + 7 + 3  # and the examples of the report
     assert attributor.scores(QUERIES) == pytest.approx(EXPECTED, abs=1e-6)
 
 
@@ -196,7 +196,7 @@ def test_another_encoder_a_newer_index_and_a_damaged_one_are_refused(encoder_fol
             Attributor.load(copy).scores(QUERIES)
 
 
-CSV = '\ufeffMy rows\r\nPrompt;Completion\r\ntea;"one\r\ntwo"\r\n\r\nrope;=1+1\r\nfish;007\r\n'
+CSV = '\ufeffMy rows\r\nPrompt;Completion\r\ntea;"one\r\ntwo"\r\n\r\nrope;-1\r\nfish;007\r\n'
 
 
 def test_a_csv_is_written_as_it_was_without_the_dropped_rows():
@@ -204,7 +204,7 @@ def test_a_csv_is_written_as_it_was_without_the_dropped_rows():
     attributor = indexed(file="c.csv")
     assert attributor.write([0], "clean.csv", drop=True) == (2, 3)
     assert Path("clean.csv").read_bytes().decode() == CSV.replace('tea;"one\r\ntwo"\r\n\r\n', "")
-    for name, said in (("clean.csv", "exists"), ("clean.jsonl", "should end in .csv")):
+    for name, said in (("clean.csv", "exists"), ("clean.json", "End it in .csv or .jsonl or .xlsx")):
         with pytest.raises(InputError, match=said):
             attributor.write([0], name)
 
@@ -230,7 +230,7 @@ def test_queries_may_be_a_file_or_in_any_layout():
     ("ask", "said"),
     [
         (lambda a: a.explain([{"prompt": "zz", "completion": "qq"}]), "for query 1 are constant"),
-        (lambda a: a.scores([QUERIES[0], {"text": "tea"}]), "Query 2: its `prompt` is missing"),
+        (lambda a: a.scores([QUERIES[0], {"ask": "tea"}]), "Query 2: .*Its fields are: 'ask'"),
         (lambda a: a.scores(QUERIES[0]), "list of queries"),
         (lambda a: a.scores([{"prompt": "tea"}]), "no `model` to write one"),
         (lambda a: a.group_scores(QUERIES, [[0, 36]]), "from 0 to 35"),

@@ -5,7 +5,7 @@ import pytest
 from lmbase.data.messages import Chat, Text, turn
 from lmbase.data.records import Record
 from lmbase.data.tables import Table
-from lmbase.errors import InputError, RowError
+from lmbase.errors import InputError, LeftOut, RowError
 
 HISTORY = [turn("user", "Hi"), turn("assistant", "Hello"), turn("user", "Help?")]
 GOOD, BAD = [turn("assistant", "I can help")], [turn("assistant", "I cannot")]
@@ -140,6 +140,9 @@ def typed(turns):
         ({"chosen_messages": typed(HISTORY + GOOD), "rejected_messages": typed(HISTORY + BAD)}, {}),
         ({"messages": json.dumps(HISTORY), "chosen": "I can help", "rejected": "I cannot"}, {}),
         (PAST | {"output": ["I can help", "I might", "I cannot"]}, {}),
+        ({"prompt": json.dumps(HISTORY), "chosen": json.dumps(GOOD), "rejected": "I cannot"}, {}),
+        ({"input": "Help?", "history": [["Hi", "Hello"]], "chosen": "I can help", "rejected": "I cannot"}, {}),
+        (PAST | {"output": THREE, "scores": [2, 3, 1]}, {}),
         (PAST | {"responses": THREE, "scores": [2, "3.5", -1]}, {}),
         ({"prompt": HISTORY, "generations": THREE, "ranks": [2, 1, 3]}, {}),
         (
@@ -207,7 +210,7 @@ def test_every_spelling_of_thinking_gives_the_same_turn():
     ("row", "reason"),
     [
         ({"responses": ["a", "b"], "scores": [1, 1]}, "tie"),
-        ({"responses": ["a", "b"], "votes": [0, 0, 1]}, "tie"),
+        ({"responses": ["a", "b"], "votes": [0, 0, 2]}, "tie"),
         ({"responses": ["a", "b"], "votes": [3]}, "not a candidate's number"),
         ({"responses": ["a", "b"], "scores": [1, 2, 3]}, "2 candidates, but 3 scores"),
         ({"responses": ["a", "b"], "scores": ["4,5", 2]}, "not a number"),
@@ -223,3 +226,28 @@ def test_a_pair_that_cannot_be_told_has_a_reason(row, reason):
 def test_a_bare_list_of_answers_is_not_taken_for_a_ranking():
     with pytest.raises(InputError, match="with `scores`, `ranks` or `votes`"):
         example({"prompt": "Hi", "responses": THREE})
+
+
+def test_votes_that_count_from_zero_are_refused():
+    rows = [Record(1, {"prompt": "Hi", "a": "x", "b": "y", "label": label}) for label in (0, 1)]
+    with pytest.raises(InputError, match="seem to count from 0"):
+        Table("rows", rows, {"candidates": ["a", "b"], "votes": "label"}, "pairs")
+
+
+@pytest.mark.parametrize("mark", [{"label": 0}, {"label": "FALSE"}, {"kto_tag": False}])
+def test_an_answer_that_is_marked_bad_is_left_out(mark):
+    with pytest.raises(LeftOut):
+        example({"prompt": "a", "completion": "b"} | mark, pairs=False)
+
+
+@pytest.mark.parametrize(
+    ("row", "doubt"),
+    [
+        ({"prompt": "a", "context": "b", "completion": "c"}, "`context` is not read"),
+        ({"question": "a", "answer": "b", "label": False}, "`label` is not read"),
+        ({"ask": "Where?", "chosen": "It is Paris.", "rejected": "It is Rome."}, "if it is in 'ask'"),
+    ],
+)
+def test_a_field_that_may_belong_to_the_example_is_not_passed_over_quietly(row, doubt):
+    [found] = Table("rows", [Record(1, row)], {}, "either").doubts
+    assert doubt in found

@@ -237,7 +237,7 @@ def test_a_long_system_prompt_is_never_cut():
 
 def test_a_system_prompt_does_not_stand_in_for_a_question_that_was_not_read():
     with pytest.raises(InputError, match=r"prompt is empty.*data\.columns"):
-        ledger([{"system": "salt", "query": "tea", "chosen": "rain", "rejected": "maps"}])
+        ledger([{"system": "salt", "task": "tea", "chosen": "rain", "rejected": "maps"}])
 
 
 def test_a_turn_of_weight_zero_carries_no_loss():

@@ -95,9 +95,22 @@ def test_a_folder_of_training_and_test_rows_is_refused(tmp_path):
     for name in ("train-1", "latest"):
         write_jsonl(folder / f"{name}.jsonl", ROWS)
     assert len(read(str(folder))) == 2 * len(ROWS)
-    write_jsonl(folder / "my_test.jsonl", ROWS)
-    with pytest.raises(InputError, match=r"both train-1.jsonl and my_test.jsonl"):
-        read(str(folder))
+    for odd in ("my_test.jsonl", "NOTES.md"):
+        write_jsonl(folder / odd, ROWS)
+        with pytest.raises(InputError, match=f"both latest.jsonl and {odd}"):
+            read(str(folder))
+        (folder / odd).unlink()
+
+
+def test_quotes_in_tab_separated_text_that_no_spreadsheet_wrote_are_text():
+    said = ['"open', '"hi"', '"Hello," he said', 'ends"']
+    Path("a.tsv").write_text("prompt\tcompletion\n" + "".join(f"q\t{text}\n" for text in said))
+    assert [row["completion"] for row in fields("a.tsv")] == said
+
+
+def test_a_title_with_a_comma_is_no_header_for_columns_of_any_name():
+    Path("a.csv").write_text("Support answers, March\nFrage,Antwort\nWas?,Das\n")
+    assert fields("a.csv") == [{"Frage": "Was?", "Antwort": "Das"}]
 
 
 def test_input_past_a_limit_is_refused_however_it_is_packed(monkeypatch):
@@ -142,7 +155,7 @@ def test_no_spreadsheet_that_is_written_holds_a_formula(tmp_path):
 def test_a_folder_is_copied_file_by_file(tmp_path):
     Path("rows").mkdir()
     write_jsonl(Path("rows/a.jsonl"), ROWS[:2])
-    Path("rows/b.txt").write_text("One\nTwo\n")
+    Path("rows/b.csv").write_text("text\nOne\nTwo\n")
     assert copy_rows("rows", {1, 2}, Path("less"), drop=True) == (2, 4)
     assert fields("less") == [ROWS[0], {"text": "Two"}]
 

@@ -61,9 +61,9 @@ def test_estimated_memory_falls_with_lora_and_again_with_four_bits(recipe):
 
 @pytest.mark.parametrize("has_colour", [False, True])
 def test_what_carries_loss_is_marked_and_no_row_drives_the_terminal(command, monkeypatch, has_colour):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("NO_COLOR", "" if has_colour else "1")
-    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(
+        "rich.console.Console._environ", {"FORCE_COLOR": "1", "TERM": "xterm"} if has_colour else {}
+    )
     hostile = {"prompt": "[red]\x1b[2J\u202e", "chosen": "[/b]Yes", "rejected": "No", "\x1b]0;[i]": 1}
     tiny.write_jsonl(Path("train.jsonl"), [hostile, *PAIRS[:8]])
     _, out, _ = command("check", "r.yaml")

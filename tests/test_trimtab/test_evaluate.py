@@ -223,6 +223,9 @@ def test_a_prompts_run_is_scored_on_its_own_test_rows_beside_the_prompt_that_it_
     assert figures["difference"]["score_interval"][0] > 0
     [score, _] = json.loads(command("compare", "p", "evaluation", "--json")[1])["figures"]
     assert score["differences"][0]["value"] == pytest.approx(0)
+    Path("p/system_prompt.txt").write_text("What another search found")
+    with pytest.raises(InputError, match="system_prompt: was"):
+        evaluate("p")
 
 
 def test_a_failed_server_leaves_a_run_that_resumes(served, server):
@@ -263,3 +266,38 @@ def test_the_bundled_recipe_evaluates_the_demo_when_both_are_made_tiny(model_fol
     trimtab.run("demo", small)
     run = trimtab.run("evaluate", {"judge.model": model_folder, "samples.max_new_tokens": 2})
     assert run.metrics["eval"]["win_rate_rows"] == 3
+
+
+def test_rows_that_a_system_prompt_has_cut_elsewhere_are_not_compared(model_folder):
+    rows = [*PAIRS, PAIRS[0] | {"chosen": "tea " * 70}]
+    run = evaluate(model_folder, system_prompt="salt", data=data(rows, max_length=60), samples={"count": 0})
+    [dropped] = run.record["data"]["eval"]["dropped"]
+    assert (dropped["line"], "different cuts" in dropped["reason"]) == (13, True)
+
+
+def test_a_reference_with_another_tokenizer_gives_no_kl_and_no_difference_in_loss(model_folder, tokenizer):
+    tokenizer.add_tokens(["Gladly, I can"])
+    tokenizer.save_pretrained("other")
+    tiny.make_model(vocab_size=len(tokenizer) + 400).save_pretrained("other")
+    metrics = evaluate(model_folder, reference="other", data=data(PAIRS), samples=FEW).metrics
+    assert ("loss" in metrics["reference"], "loss" in metrics["difference"], "kl" in metrics["eval"]) == (
+        True,
+        False,
+        False,
+    )
+
+
+def test_rows_that_the_model_was_trained_on_are_pointed_out_and_a_given_length_holds(recipe):
+    trained = trimtab.run(recipe, {"data.max_length": 64})
+    run = evaluate(trained.path, data=data(PAIRS[7:], max_length=1024), samples={"count": 0})
+    assert run.metrics["trained_on"] == [{"line": 1}, {"line": 2}]
+    assert run.record["recipe"]["data"]["max_length"] == 1024
+
+
+def test_a_training_run_samples_the_last_question_of_a_conversation_as_an_evaluation_does(recipe):
+    said = [("user", "tea"), ("assistant", "rain"), ("user", "maps"), ("assistant", "cats")]
+    tiny.write_jsonl(Path("eval.jsonl"), [{"messages": [{"role": role, "content": text} for role, text in said]}])
+    trained = trimtab.run(recipe, {"task": "sft"})
+    [row] = read_lines(evaluate(trained.path, samples=FEW), "rows.jsonl")
+    [sample] = trained.metrics["samples"]
+    assert (sample["prompt"], sample["after"]) == ("maps", row["model"]["answer"])

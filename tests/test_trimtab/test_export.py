@@ -107,3 +107,18 @@ def test_a_prompts_run_gives_its_model_with_its_prompt(command, model_folder):
     assert "Be salty" in transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(
         ASKED, tokenize=False
     )
+
+
+def test_a_model_trained_on_plain_text_keeps_its_eos_and_named_templates_each_get_the_prompt(
+    command, recipe, tokenizer
+):
+    tokenizer.chat_template = {"default": tiny.CHATML, "tool_use": "tools" + tiny.CHATML}
+    tokenizer.save_pretrained("base")
+    tiny.make_model().save_pretrained("base")
+    trimtab.run(recipe, {"model": "base", "data.verbatim": True, "output": "plain"})
+    trimtab.run(recipe, {"model": "base"})
+    assert not command("export", "plain", "--to", "a")[0]
+    assert not command("export", "run", "--to", "b", "--system", "salt")[0]
+    plain, chat = map(transformers.AutoTokenizer.from_pretrained, "ab")
+    assert plain.eos_token == "</s>"
+    assert "salt" in chat.apply_chat_template(ASKED, chat_template="tool_use", tokenize=False)

@@ -99,7 +99,9 @@ def test_the_saved_recipe_repeats_the_run(recipe):
     again = trimtab.run(run.path / "recipe.yaml", ["output=again"])
     assert again.metrics["eval"] == run.metrics["eval"]
     assert {path.name for path in run.path.iterdir()} - {".lock"} == {
-        *("recipe.yaml", "run.json", "metrics.json", "log.jsonl", "checkpoints", "model")
+        "report.html",
+        "rows.jsonl",
+        *("recipe.yaml", "run.json", "metrics.json", "log.jsonl", "checkpoints", "model"),
     }
 
 

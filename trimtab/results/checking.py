@@ -64,6 +64,7 @@ def ledger_table(data: Mapping[str, Any]) -> Table:
 def ledger_notes(ledger: Mapping[str, Any]) -> Iterator[str]:
     if unread := ledger.get("unread_fields"):
         yield f"fields not read: {', '.join(unread[:20])}"
+    yield from (f"warning: {doubt}" for doubt in ledger.get("doubts", ()))
     for reason, _ in Counter(entry["reason"] for entry in ledger["dropped"]).most_common(10):
         yield f"dropped {_places([entry for entry in ledger['dropped'] if entry['reason'] == reason])}: {reason}"
     if cut := ledger.get("cut"):
@@ -103,7 +104,11 @@ def _findings(survey: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
         if survey[key]:
             yield f"{words}: {_places(survey[key])}.", True
     if not any(survey[key] for key in faults):
-        yield "No row repeats or reverses another, and no held-out prompt is trained on.", False
+        yield (
+            "No row repeats or reverses another."
+            + " No held-out prompt is trained on." * (survey["overlap"] == []),
+            False,
+        )
     if bias := survey.get("length_bias"):
         share, (low, high) = bias["chosen_longer"], bias["interval"]
         is_biased = abs(share - 0.5) >= _BIAS and not low <= 0.5 <= high

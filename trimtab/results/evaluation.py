@@ -75,13 +75,20 @@ def verdicts(metrics: Mapping[str, Any]) -> list[str]:
         in_words("The model", "its reference", standings),
         in_words("The model", "the rows' own answers", of_data),
     ]
+    if seen := metrics.get("trained_on"):
+        sentences.append(
+            f"{len(seen):,} of the rows have a prompt that the model was trained on, which flatters it."
+        )
+    if "loss" in figures and "loss" in metrics.get("reference", {}) and "loss" not in metrics["difference"]:
+        sentences.append("The two losses are not compared, because the models read the rows as different tokens.")
     if figures.get("judge_consistency", 1) < _CONSISTENCY:
         sentences.append("The judge often changes its verdict with the order of the answers. Use a stronger one.")
     if "win_rate" in figures and "controlled_win_rate" not in figures:
         sentences.append("No length-controlled win rate: each side must have the longer answer on five prompts.")
-    if figures.get("stop_rate", 1) < 0.5:
+    # A judge would hold a cut against an answer.
+    if (stopped := figures.get("stop_rate", 1)) < (0.9 if "win_rate" in figures else 0.5):
         sentences.append(
-            "Most answers were cut off. Read some, and raise `samples.max_new_tokens` if they make sense."
+            f"{1 - stopped:.0%} of the answers were cut off. Read some, or raise `samples.max_new_tokens`."
         )
     return list(filter(None, sentences))
 
