@@ -135,6 +135,8 @@ class EvaluationJob:
         with open_replies(folder.path / REPLIES) as database:
             grader = self._judge.caller(database) if isinstance(self._judge, ChatJudge) else None
             for role, player in self.players.items():
+                if measuring and player is not model:
+                    measuring.prepare_kl(model, player, progress)
                 if model.local and model.model is not player.model:
                     model.local.unload()
                 if measuring:
@@ -143,7 +145,7 @@ class EvaluationJob:
                     if player is model:
                         measuring.draw(model, database, progress)
                     else:
-                        measuring.diverge(model, player, progress)
+                        measuring.diverge(player, progress)
                 grades[role] = player.grade(self.tests, grader, database, progress, f"Tasks, {role}")
             if player.local:
                 player.local.unload()

@@ -6,6 +6,8 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from align.evaluation.config import RUBRIC, JudgeConfig
 from lmbase.chat.calls import Caller
 from lmbase.chat.config import ChatModelConfig
@@ -19,7 +21,7 @@ from lmbase.tasks.quoting import quoted
 
 Counter = Callable[[int, int], None]
 _VERDICT = re.compile(r"""(?:\A|verdict[\s*:="]{1,6}(?:reply )?)[*\["]{0,2}(a|b|tie)[*\]". ]*$""", re.I | re.M)
-_FOR_FIRST = {"a": 1.0, "b": 0.0, "tie": 0.5}
+_FOR_FIRST = {"a": 1.0, "b": -1.0, "tie": 0.0}
 
 
 class Match(NamedTuple):
@@ -41,16 +43,23 @@ class ChatJudge:
     def judge(
         self, matches: Sequence[Match], database: sqlite3.Connection, progress: Counter
     ) -> list[dict[str, Any]]:
-        """A judge that prefers a position splits its two verdicts, which makes a tie."""
+        """Both orders are added up, so that a taste for a position cancels."""
         orders = [order for m in matches for order in (m, Match(m.prompt, m.theirs, m.ours))]
 
         def read(text: str) -> float | None:
             return _FOR_FIRST[found[-1].lower()] if (found := _VERDICT.findall(text)) else None
 
-        first = verdicts(self.caller(database), orders, self._request, read, progress)
+        if self.model.is_local:
+            replies = self.caller(database).ask([self._request(order, 0) for order in orders], progress)
+            leads = np.array([reply.logps[0] - reply.logps[1] for reply in replies])
+        else:
+            leads = np.array(verdicts(self.caller(database), orders, self._request, read, progress))
+        # For each match, the lead of our answer when it comes first and when it comes second.
+        ours = leads.reshape(-1, 2) * [1, -1]
+        shares = np.sign(ours.sum(1)) if self.model.is_local else ours.mean(1)
         return [
-            {"win_rate": [(ahead + 1 - behind) / 2, 1], "judge_consistency": [int(ahead == 1 - behind), 1]}
-            for ahead, behind in zip(first[::2], first[1::2], strict=True)
+            {"win_rate": [float(share + 1) / 2, 1], "judge_consistency": [int(first == second), 1]}
+            for share, (first, second) in zip(shares, np.sign(ours), strict=True)
         ]
 
     def _request(self, match: Match, attempt: int) -> Request:

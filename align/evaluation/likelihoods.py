@@ -1,8 +1,10 @@
 """What a local model's log-probabilities say: of the rows' own answers, and of answers that were drawn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from align.evaluation.outcomes import by_row
@@ -12,6 +14,8 @@ from lmbase.data.rows import Row, Tokens
 from lmbase.data.splits import in_pieces
 from lmbase.errors import InputError
 from lmbase.scoring.cache import LogpCache
+from lmbase.scoring.divergence import predictions, token_kl
+from lmbase.scoring.head import Predictions
 
 Counter = Callable[[int, int], None]
 
@@ -20,6 +24,27 @@ def of_rows(model: LocalModel, rows: list[Row], progress: Counter) -> list[list[
     pieces = in_pieces(rows)
     logps = LogpCache(model.scorer).logps(pieces, progress=lambda done: progress(done, len(pieces)))
     return _finite(model, rows, logps)
+
+
+def predicted(model: LocalModel, rows: list[Row], progress: Counter) -> Iterable[list[Predictions]]:
+    """For each piece of each row. Where only logits can be had, they are made when they are read."""
+    pieces = in_pieces(rows)
+
+    def counted(every: Iterable[list[Predictions]]) -> Iterator[list[Predictions]]:
+        for done, own in enumerate(every, 1):
+            progress(done, len(pieces))
+            yield own
+
+    found = counted(predictions(model.scorer, pieces))
+    return list(found) if model.scorer.packed else found
+
+
+def kl_of_rows(
+    rows: list[Row], ours: Iterable[list[Predictions]], theirs: Iterable[list[Predictions]]
+) -> list[list[Tensor]]:
+    with torch.no_grad():
+        values = list(map(token_kl, chain.from_iterable(ours), chain.from_iterable(theirs)))
+    return list(by_row(rows, values))
 
 
 def of_draws(

@@ -2,6 +2,7 @@
 
 import logging
 import sqlite3
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,10 +15,13 @@ from align.evaluation.parties import Player
 from align.evaluation.rows import Rows
 from lmbase.chat.requests import Reply, Sampling
 from lmbase.data.messages import Text
+from lmbase.data.rows import Row, sequences_of
 from lmbase.progress import Progress
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from lmbase.scoring.head import Predictions
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +38,8 @@ class Measuring:
         drawn = sorted(first, key=lambda topic: xxhash.xxh3_64_digest(f"{seed} {topic}".encode()))
         self.asked = sorted(first[topic] for topic in drawn[: samples.count])
         self._logps: dict[str, list[list[Tensor]]] = {}
+        self._shares_vocabulary = False
+        self._predicted: Iterable[list[Predictions]] | None = None
         self._draws: list[list[Reply]] = []
         self._drawn_logps: list[list[Tensor]] = []
 
@@ -50,12 +56,35 @@ class Measuring:
             return
         from align.evaluation.likelihoods import of_rows
 
-        rows = [player.render(0, self._rows.items[number].example)[0] for number in self.scored]
+        rows = self._rendered(player)
         logps = self._logps[role] = of_rows(player.local, rows, partial(progress, f"Scoring rows, {role}"))
         scored = partial(outcomes.scored, pairs=self._rows.pairs)
         self._fill(role, self.scored, (scored(own, None) for own in logps))
         if role == "reference" and "model" in self._logps:
             self._fill("model", self.scored, map(scored, self._logps["model"], logps))
+
+    def _rendered(self, player: Player) -> list[Row]:
+        return [player.render(0, self._rows.items[number].example)[0] for number in self.scored]
+
+    def prepare_kl(self, model: Player, reference: Player, progress: Progress) -> None:
+        """While the model is still loaded. KL needs both to predict the same tokens."""
+        if not (model.local and reference.local):
+            return
+        self._shares_vocabulary = (
+            model.local.template.tokenizer.get_vocab() == reference.local.template.tokenizer.get_vocab()
+        )
+        rows = self._rendered(model)
+        ours, theirs = (
+            [s.ids[s.scored].tolist() for s in sequences_of(own)] for own in (rows, self._rendered(reference))
+        )
+        if not self._shares_vocabulary or ours != theirs:
+            log.warning(
+                "KL on the rows is not measured, because the reference reads their answers as other tokens"
+            )
+        elif rows:
+            from align.evaluation.likelihoods import predicted
+
+            self._predicted = predicted(model.local, rows, partial(progress, "KL, model"))
 
     def answer(self, role: str, player: Player, database: sqlite3.Connection, progress: Progress) -> None:
         requests = [player.request(self._rows.items[number].example) for number in self.asked]
@@ -85,11 +114,18 @@ class Measuring:
             )
             self._fill("model", self.asked, ({"entropy": entropy} for entropy in sums))
 
-    def diverge(self, model: Player, reference: Player, progress: Progress) -> None:
-        if not (self._drawn_logps and model.local and reference.local):
-            return
-        if model.local.template.tokenizer.get_vocab() != reference.local.template.tokenizer.get_vocab():
-            log.warning("KL is not measured, because the reference has another vocabulary")
+    def diverge(self, reference: Player, progress: Progress) -> None:
+        if reference.local and self._predicted is not None:
+            from align.evaluation.likelihoods import kl_of_rows, predicted
+
+            rows = self._rendered(reference)
+            values = kl_of_rows(
+                rows, self._predicted, predicted(reference.local, rows, partial(progress, "KL, reference"))
+            )
+            sums = ([max(sum(float(kl.sum()) for kl in own), 0), sum(map(len, own))] for own in values)
+            self._fill("model", self.scored, ({"kl": kl} for kl in sums))
+            self._predicted = None
+        if not (self._drawn_logps and self._shares_vocabulary):
             return
         scores = self._of_draws(reference, partial(progress, "Scoring draws, reference"))
         # A longer prompt leaves the reference less room, and then both are read that far.
@@ -98,7 +134,7 @@ class Measuring:
             [a[: len(b)] for a, b in zip(*pair, strict=True)]
             for pair in zip(self._drawn_logps, theirs, strict=True)
         ]
-        self._fill("model", self.asked, map(outcomes.kl, ours, theirs))
+        self._fill("model", self.asked, map(outcomes.drawn_kl, ours, theirs))
 
     def _of_draws(self, player: Player, progress: Any) -> list[list["Tensor"]]:
         from align.evaluation.likelihoods import of_draws

@@ -84,9 +84,9 @@ def diversity(draws: Sequence[str]) -> Side:
     return side
 
 
-def kl(logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> Side:
+def drawn_kl(logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> Side:
     """Of draws from the model. With r = reference / model, r - 1 - log r is unbiased, and never negative."""
     log_ratios = [
         theirs.double().cpu() - ours.double().cpu() for ours, theirs in zip(logps, reference, strict=True)
     ]
-    return {"kl": [sum(float((ratio.expm1() - ratio).sum()) for ratio in log_ratios), len(log_ratios)]}
+    return {"drawn_kl": [sum(float((ratio.expm1() - ratio).sum()) for ratio in log_ratios), len(log_ratios)]}

@@ -73,7 +73,9 @@ class Caller:
             query = "SELECT reply FROM replies WHERE model = ? AND request = ?"
             if stored := self._database.execute(query, (self._key, request.digest)).fetchone():
                 reply = Reply(**json.loads(stored[0]))
-                self._count(request, reply._replace(ids=tuple(reply.ids)), from_cache=True)
+                self._count(
+                    request, reply._replace(ids=tuple(reply.ids), logps=tuple(reply.logps)), from_cache=True
+                )
             else:
                 missing.append(request)
         if missing:

@@ -106,7 +106,8 @@ class LocalModel:
                 choices = requests[row.line].choices
                 logps = [np.logaddexp.reduce([next(totals) for _ in _forms(choice)]) for choice in choices]
                 self._require_finite(np.isfinite(logps).all())
-                yield row.line, Reply(choices[int(np.argmax(logps))], False, len(prompts[row.line]), 0)
+                likeliest = choices[int(np.argmax(logps))]
+                yield row.line, Reply(likeliest, False, len(prompts[row.line]), 0, logps=tuple(map(float, logps)))
 
     def _spellings(self, request: Request, prompt: Ids) -> tuple[Tokens, ...]:
         spelled = [self._encode(request, form) for choice in request.choices for form in _forms(choice)]

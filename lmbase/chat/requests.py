@@ -53,6 +53,7 @@ class Reply(NamedTuple):
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
     ids: Sequence[int] = ()  # with any stop token
+    logps: Sequence[float] = ()  # of a request's `choices`
 
     @property
     def spoken(self) -> str:

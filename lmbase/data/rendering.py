@@ -189,8 +189,8 @@ def check_complete(example: Example) -> None:
     if _is_empty(example.prompt) and not (isinstance(example, Text) and example.is_document):
         raise RowError("the prompt is empty (if it is in a field of its own, name that in `data.columns`)")
     history = example.prompt if isinstance(example, Chat) and example.learn_history else []
-    if any(is_learned(message) and _is_empty([message]) for message in history):
-        raise RowError("an answer is empty")
+    if any(_is_empty([message]) for message in history if is_learned(message) or message["role"] == "user"):
+        raise RowError("a turn of the conversation is empty")
     for answer in example.answers:
         if _is_empty(answer):
             raise RowError("an answer is empty")

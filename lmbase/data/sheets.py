@@ -90,7 +90,7 @@ def delimited(read_lines: Callable[[], Iterator[str]], path: Path) -> Rows:
 
 
 def workbook(path: Path) -> Rows:
-    """The first visible sheet that has cells."""
+    """The first visible sheet that looks most like rows: a workbook may open with notes."""
     import openpyxl
 
     try:
@@ -104,13 +104,20 @@ def workbook(path: Path) -> Rows:
             for sheet in book.worksheets:
                 sheet.reset_dimensions()  # Some programs state a wrong size.
             sheets = [s for s in book.worksheets if s.sheet_state == "visible" and any(map(any, s.values))]
+            sheets.sort(key=_likeness, reverse=True)
             if len(sheets) > 1:
-                log.warning(f"{path} has {len(sheets)} sheets, and only the first, {sheets[0].title}, is read")
+                log.warning(f"{path} has {len(sheets)} sheets, and only {sheets[0].title} is read")
             yield from _sheet(sheets[0], path) if sheets else ()
     except InputError:
         raise
     except (BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
         raise InputError(f"{path} is not a whole xlsx workbook: {first_line(error)}") from error
+
+
+def _likeness(sheet: Any) -> tuple[bool, bool]:
+    """Whether it opens with two names that Trimtab knows, and with any two."""
+    rows = [{field_key(str(value)) for value in row if value} for row in islice(sheet.values, MAX_TITLE_ROWS + 1)]
+    return any(len(names & _KNOWN) >= 2 for names in rows), any(len(names) >= 2 for names in rows)
 
 
 def _sheet(sheet: Any, path: Path) -> Rows:

@@ -1,7 +1,7 @@
 """From hidden states to log-probabilities, a chunk at a time, so that full logits never exist."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,19 @@ from torch.utils.checkpoint import checkpoint
 
 # Logits in a chunk. Each chunk reads the whole projection, so smaller ones cost bandwidth.
 _CHUNK_CPU, _CHUNK_GPU = 2**24, 2**27
+
+
+class Predictions(NamedTuple):
+    """Of a sequence's scored tokens. Hidden states are kept where they can be, as logits are far larger."""
+
+    states: Tensor
+    to_logits: Callable[[Tensor], Tensor]
+
+
+def projection(model: Any) -> Callable[[Tensor], Tensor]:
+    """It holds on to the head, and not to the model."""
+    head, config = model.get_output_embeddings(), model.config.get_text_config()
+    return lambda hidden: _finish(head(hidden), config)
 
 
 def token_scores(logits: Tensor, targets: Tensor, describe: bool) -> Tensor:
@@ -29,7 +42,7 @@ def head_scores(model: Any, hidden: Tensor, targets: Tensor, describe: bool) -> 
     head, config = model.get_output_embeddings(), model.config.get_text_config()
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = _finish(head(hidden), config)
+        logits = projection(model)(hidden)
         return token_scores(logits, targets.to(logits.device), describe)
 
     def run(hidden: Tensor, targets: Tensor) -> Tensor:

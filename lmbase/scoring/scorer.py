@@ -23,8 +23,8 @@ from lmbase.scoring.attention import (
     obstacle,
     tree_masks,
 )
-from lmbase.scoring.head import head_scores, token_scores
-from lmbase.scoring.packing import pack, padded_size, plan_packed, plan_padded, tree_size
+from lmbase.scoring.head import Predictions, head_scores, projection, token_scores
+from lmbase.scoring.packing import Tree, pack, padded_size, plan_packed, plan_padded, tree_size
 from lmbase.scoring.products import lending, served_layers
 from quant import floats
 from quant.linear import exact, steady
@@ -174,7 +174,25 @@ class Scorer(nn.Module):
     def _tensor(self, array: Any) -> Tensor:
         return torch.as_tensor(array, dtype=torch.long, device=self.device)
 
+    def predict(self, sequences: Sequence[Tokens]) -> list[Predictions]:
+        """What gives each sequence's whole distributions."""
+        with self.engaged(), torch.autocast(self.device.type, self.autocast, self.autocast is not None):
+            if self.packed:
+                tree, sources = self._hidden(sequences)
+                states, to_logits = (
+                    sources[self._tensor(tree.lookup).to(sources.device)],
+                    projection(self._causal_lm),
+                )
+            else:
+                states, to_logits = self._logits(sequences), torch.as_tensor
+        return [Predictions(part, to_logits) for part in states.split([s.count for s in sequences])]
+
     def _on_tree(self, sequences: Sequence[Tokens], describe: bool) -> Tensor:
+        tree, sources = self._hidden(sequences)
+        scores = head_scores(self._causal_lm, sources, self._tensor(tree.targets), describe)
+        return scores.to(self.device)[self._tensor(tree.lookup)]
+
+    def _hidden(self, sequences: Sequence[Tokens]) -> tuple[Tree, Tensor]:
         model, flex = self._causal_lm, self.attention == FLEX
         tree = pack(sequences, FLEX_BLOCK if flex else 1, apart=self.apart)
         positions, subtree_end = self._tensor(tree.positions), self._tensor(tree.subtree_end)
@@ -186,11 +204,13 @@ class Scorer(nn.Module):
             ),
             use_cache=False,
         ).last_hidden_state[0]
-        sources = hidden[self._tensor(tree.sources).to(hidden.device)]
-        scores = head_scores(model, sources, self._tensor(tree.targets), describe)
-        return scores.to(self.device)[self._tensor(tree.lookup)]
+        return tree, hidden[self._tensor(tree.sources).to(hidden.device)]
 
     def _padded(self, sequences: Sequence[Tokens], describe: bool) -> Tensor:
+        targets = np.concatenate([sequence.ids[sequence.scored] for sequence in sequences])
+        return token_scores(self._logits(sequences), self._tensor(targets), describe)
+
+    def _logits(self, sequences: Sequence[Tokens]) -> Tensor:
         """Trusts nothing but the model's own forward pass."""
         contexts = [self._tensor(sequence.context) for sequence in sequences]
         rows = np.repeat(np.arange(len(sequences)), [sequence.count for sequence in sequences])
@@ -205,9 +225,8 @@ class Scorer(nn.Module):
             **arguments,
         ).logits.to(self.device)
         # Counted from the end, which is the same place whether all logits or only the last were kept.
-        scored = logits[self._tensor(rows), self._tensor(columns - columns.max() - 1)]
-        targets = np.concatenate([sequence.ids[sequence.scored] for sequence in sequences])
-        return token_scores(scored, self._tensor(targets), describe)
+        scored: Tensor = logits[self._tensor(rows), self._tensor(columns - columns.max() - 1)]
+        return scored
 
     def _try_packing(self) -> str | None:
         """Takes the fastest attention that agrees with the padded path, and says why any was passed over."""

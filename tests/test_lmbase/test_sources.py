@@ -59,13 +59,14 @@ def test_a_workbook_gives_what_its_cells_show():
 
 def test_a_second_sheet_is_not_passed_over_in_silence(caplog):
     book = openpyxl.Workbook()
+    book.active.append(["Read me", "first"])
     for name in ("Rows", "More"):
         sheet = book.create_sheet(name)
         sheet.append(["prompt", "completion"])
         sheet.append([name, "x"])
     book.save("a.xlsx")
     assert fields("a.xlsx") == [{"prompt": "Rows", "completion": "x"}]
-    assert "only the first, Rows" in caplog.text
+    assert "3 sheets, and only Rows" in caplog.text
 
 
 def test_text_is_a_row_a_line_and_markdown_a_row_a_file():

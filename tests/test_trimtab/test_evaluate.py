@@ -10,7 +10,12 @@ from peft import AutoPeftModelForCausalLM
 
 import trimtab
 from align.evaluation import outcomes
+from align.evaluation.judges import ChatJudge, Match
+from lmbase.chat.calls import open_replies
+from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.local import LocalModel
+from lmbase.chat.requests import Reply
+from lmbase.data.messages import turn
 from lmbase.runs import read_lines
 from tests import tiny
 from tests.server import completion, fault
@@ -62,6 +67,9 @@ def test_a_runs_figures_are_those_of_plain_forward_passes(recipe, model_folder, 
     assert figures["difference"]["loss"] == pytest.approx(losses[0] - losses[1], abs=1e-3)
     assert figures["eval"]["accuracy"] == pytest.approx(fmean(wins))
     assert figures["eval"]["shorter_accuracy"] == pytest.approx(fmean(shorter)) != fmean(wins)
+    texts = [(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
+    ours, theirs = (torch.cat([log_probs(model, tokenizer, *text)[0] for text in texts]) for model in models)
+    assert figures["eval"]["kl"] == pytest.approx((ours.exp() * (ours - theirs)).sum(1).mean().item(), rel=1e-3)
     assert figures["eval"]["shorter_accuracy_rows"] == len(shorter)
 
 
@@ -80,10 +88,14 @@ def test_kl_and_entropy_of_one_token_are_the_exact_sums_whatever_the_generation_
     exact = (ours.exp() * (ours - theirs)).sum().item()
     error = (((ours.exp() * terms**2).sum() - exact**2) / 250).sqrt().item()
     assert figures["entropy"] == pytest.approx(-(ours.exp() * ours).sum().item(), rel=1e-4)
-    assert figures["kl"] == pytest.approx(exact, abs=3 * error)
+    assert figures["drawn_kl"] == pytest.approx(exact, abs=3 * error)
     assert 3 * error < exact
     assert len(set(read_lines(trimtab.Run("evaluation"), "rows.jsonl")[0]["model"]["draws"])) > 50
     assert "loss" not in figures
+    answered = data([{"prompt": "tea", "completion": "rain"}])
+    figures = evaluate("model", "rows", system_prompt="salt", data=answered, samples={"count": 0}).metrics["eval"]
+    ours, theirs = (log_probs(model, tokenizer, "tea", "rain", system)[0] for system in ("salt", None))
+    assert figures["kl"] == pytest.approx((ours.exp() * (ours - theirs)).sum(1).mean().item(), rel=1e-3)
 
 
 def test_diversity_by_hand():
@@ -150,6 +162,19 @@ def test_a_judge_sees_both_orders_so_that_a_taste_for_the_first_is_a_tie(
     assert (figures["stop_rate"], figures["answer_tokens"]) == (0, 2)
     assert not figures.keys() & {"loss", "kl", "controlled_win_rate"}
     assert len(server.bodies) == len(PAIRS) * (1 + 2 + 1 + 2)
+
+
+def test_a_local_judges_taste_for_the_first_answer_cancels_in_its_odds(model_folder, monkeypatch):
+    def reply(self, requests, sampling):
+        for index, request in enumerate(requests):
+            first, second = re.findall(r"Reply [AB]: (.*)", request.messages[0]["content"])
+            yield index, Reply("A", logps=(0.0, -9.0 - len(first) + len(second)))
+
+    monkeypatch.setattr(LocalModel, "reply", reply)
+    matches = [Match([turn("user", "tea")], *answers) for answers in (("aa", "b"), ("a", "bb"), ("a", "b"))]
+    with open_replies(None) as database:
+        sides = ChatJudge(ChatModelConfig(name=str(model_folder)), "Longer").judge(matches, database, print)
+    assert [(side["win_rate"][0], side["judge_consistency"][0]) for side in sides] == [(1, 0), (0, 0), (0.5, 0)]
 
 
 def test_an_unreadable_verdict_is_no_loss_and_a_resume_pays_for_no_answer_twice(served, server):

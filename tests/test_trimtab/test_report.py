@@ -56,7 +56,7 @@ def test_the_pages_of_training_evaluation_and_comparison(opened, command, recipe
         assert part in text
     samples = {"draws": 2, "max_new_tokens": 3}
     evaluation = trimtab.run({"task": "evaluate", "model": "run", "samples": samples, "output": "e"})
-    assert "KL from the reference" in opened(evaluation.report_path, charts=2)
+    assert "KL from the reference" in opened(evaluation.report_path, charts=3)
     command("compare", "run", "e", "--html", "both.html")
     assert "e is not shown to differ from run" in opened("both.html", charts=1)
 

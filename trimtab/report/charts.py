@@ -68,7 +68,16 @@ def curves(title: str, series: Mapping[str, Sequence[tuple[float, float]]], acro
                 axes.plot(x, y, color=colour, alpha=0.25, linewidth=1)
                 window = np.ones(len(x) // _SMOOTHED_FROM * 2 + 1)
                 y = np.convolve(y, window, "same") / np.convolve(np.ones(len(y)), window, "same")
-            axes.plot(x, y, color=colour, label=inert(name), marker=None if is_long else "o", markersize=3.5)
+            style = "none" if len(x) == 2 else "-"  # Nothing is known of what lies between a start and an end.
+            axes.plot(
+                x,
+                y,
+                color=colour,
+                label=inert(name),
+                marker=None if is_long else "o",
+                markersize=4,
+                linestyle=style,
+            )
         axes.set_xlabel(across)
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(axis="y")

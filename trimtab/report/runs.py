@@ -154,13 +154,20 @@ def _evaluation(run: Run, metrics: dict[str, Any], outcomes: list[dict[str, Any]
         if FIGURES[name].is_share and FIGURES[name].better and name in group.get(part, {})
     ]
     drawn = [charts.bars("Shares, with 95% intervals", shares, "")] if shares else []
+    drawn += _spread(outcomes)
+    if gaps := [
+        row["model"]["answer_tokens"][0] - row["reference"]["answer_tokens"][0]
+        for row in outcomes
+        if all("answer_tokens" in row.get(role, {}) for role in ("model", "reference"))
+    ]:
+        drawn.append(charts.histogram("Length of each answer, less the reference's", gaps, "Tokens"))
     draws = [
         Sample(row["prompt"], [(f"Draw {at}", text) for at, text in enumerate(row["model"]["draws"], 1)])
         for row in outcomes
         if "draws" in row["model"]
     ]
     sections = [
-        Section("Figures", charts=drawn + _spread(outcomes), tables=[evaluation.figure_table(metrics)]),
+        Section("Figures", charts=drawn, tables=[evaluation.figure_table(metrics)]),
         Section("Answers", samples=_samples(outcomes, {"reference": "Reference", "model": "Model"})),
         Section("Draws at temperature 1", samples=draws[:3]),
     ]

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from rich.table import Table
+from rich.box import SIMPLE_HEAD
+from rich.table import Column, Table
 
 from lmbase.figures import FIGURES, standing
 from lmbase.progress import duration
@@ -23,7 +24,7 @@ def show_evaluation_results(run: Run) -> None:
 
 
 def number(value: float, interval: Sequence[float] | None, *, signed: bool = False, gap: str = " ") -> str:
-    digits = 1 if abs(value) >= 10 else 3
+    digits = 1 if abs(value) >= 10 else 2 if abs(value) > 2 else 4 if 0 < abs(value) < 0.01 else 3
     form = f"{{:{'+' if signed else ''}.{digits}f}}".format
     return form(value) + (f"{gap}({form(interval[0])} to {form(interval[1])})" if interval else "")
 
@@ -42,7 +43,15 @@ def figure_table(metrics: Mapping[str, Any]) -> Table:
     parts = {"eval": "Model"}
     if any("reference" in group for _, _, group in each_figure(metrics)):
         parts |= {"reference": "Reference", "difference": "Difference"}
-    table = Table("Figure", "Rows", *parts.values(), caption="In brackets: 95% intervals")
+    columns = (Column(title, no_wrap=True) for title in ("Rows", *parts.values()))
+    table = Table(
+        "Figure",
+        *columns,
+        caption="In brackets: 95% intervals",
+        box=SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+        show_edge=False,
+    )
     for name, task, group in each_figure(metrics):
         own = [group.get(part, {}) for part in parts]
         cells = [
