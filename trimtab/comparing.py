@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,9 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
         or f"{name} and {names[0]} share no figure that says which is better."
         for at, name in enumerate(names[1:])
     ]
-    for basis, reason in _APART.items():
-        if apart := [figure["label"] for figure in found if basis in figure["apart"]]:
-            verdicts.append(f"Not compared, because {reason}: {'; '.join(apart)}.")
+    for (at, name), (basis, reason) in product(enumerate(names[1:]), _APART.items()):
+        if apart := [figure["label"] for figure in found if basis in figure["apart"][at]]:
+            verdicts.append(f"Not compared for {name}, because {reason}: {'; '.join(apart)}.")
     answers = [
         {"prompt": row[0]["prompt"], "answers": [outcome["model"]["answer"] for outcome in row]}
         for row in rows
@@ -105,8 +106,11 @@ def _figures(runs: Sequence[Run], rows: Sequence[tuple[Outcome, ...]]) -> Iterat
                 continue
             tokens = [{"tokens": [side[1] for row in one if (side := row.get("loss"))]} for one in sides]
             rests = [basis | counts for basis, counts in zip(bases, tokens, strict=True)]
-            apart = [key for key in figure.rests_on if any(rest.get(key) != rests[0].get(key) for rest in rests)]
-            gaps = [None if apart else figures.difference(name, sides[0], side, topics) for side in sides[1:]]
+            apart = [[key for key in figure.rests_on if rest.get(key) != rests[0].get(key)] for rest in rests[1:]]
+            gaps = [
+                None if keys else figures.difference(name, sides[0], side, topics)
+                for side, keys in zip(sides[1:], apart, strict=True)
+            ]
             yield {
                 "name": name,
                 "task": task,

@@ -32,7 +32,7 @@ def test_runs_on_other_rows_are_refused_and_other_references_are_not_compared(co
     trimtab.run(recipe)
     trimtab.run(recipe, {"model": "run", "output": "later"})
     assert (
-        "Not compared, because their references differ: Preference accuracy"
+        "Not compared for later, because their references differ: Preference accuracy"
         in command("compare", "run", "later")[1]
     )
     tiny.write_jsonl(Path("eval.jsonl"), [*PAIRS[9:11], PAIRS[11] | {"rejected": "Other"}])

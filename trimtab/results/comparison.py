@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.table import Table
 
-from trimtab.results.evaluation import number
+from trimtab.results.evaluation import number, table_of_figures
 from trimtab.terminal import console, end_of, inert, row_of, start_of
 
 
@@ -35,9 +35,7 @@ def settings_table(found: Mapping[str, Any]) -> Table:
 
 def figure_table(found: Mapping[str, Any]) -> Table:
     """A line for each run under each figure, so that any number of runs fits."""
-    table = Table(
-        "Figure", "Run", "Value", inert(f"Less {found['runs'][0]}"), caption="In brackets: 95% intervals"
-    )
+    table = table_of_figures("Run", "Value", inert(f"Less {found['runs'][0]}"))
     for figure in found["figures"]:
         title = f"{figure['label']} ({figure['rows']:,} rows)"
         for name, value, gap in zip(found["runs"], figure["values"], [None, *figure["differences"]], strict=True):

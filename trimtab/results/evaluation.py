@@ -39,19 +39,18 @@ def each_figure(metrics: Mapping[str, Any]) -> Iterator[tuple[str, str | None, M
     return ((name, task, group) for task, group in groups.items() for name in FIGURES if name in group["eval"])
 
 
+def table_of_figures(*titles: str) -> Table:
+    """Without frames, so that intervals fit a narrow terminal whole."""
+    columns = (Column(title, no_wrap=True) for title in titles)
+    style: dict[str, Any] = {"box": SIMPLE_HEAD, "padding": (0, 1, 0, 0), "show_edge": False}
+    return Table("Figure", *columns, caption="In brackets: 95% intervals", **style)
+
+
 def figure_table(metrics: Mapping[str, Any]) -> Table:
     parts = {"eval": "Model"}
     if any("reference" in group for _, _, group in each_figure(metrics)):
         parts |= {"reference": "Reference", "difference": "Difference"}
-    columns = (Column(title, no_wrap=True) for title in ("Rows", *parts.values()))
-    table = Table(
-        "Figure",
-        *columns,
-        caption="In brackets: 95% intervals",
-        box=SIMPLE_HEAD,
-        padding=(0, 1, 0, 0),
-        show_edge=False,
-    )
+    table = table_of_figures("Rows", *parts.values())
     for name, task, group in each_figure(metrics):
         own = [group.get(part, {}) for part in parts]
         cells = [
