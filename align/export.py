@@ -138,7 +138,10 @@ def _under_halo(shipment: Shipment, probes: Sequence[Ids]) -> Tensor:
     assert shipment.halo
     model = load_model(shipment.source, _CPU, torch.float32, None)
     with patch.object(logging.getLogger("quant.convert"), "disabled", True):  # Its advice is on training.
-        halo.convert(model, replace(shipment.halo, kernel="auto"), _CPU)
+        try:
+            halo.convert(model, shipment.halo, _CPU)
+        except InputError:  # The run's kernel is another chip's.
+            halo.convert(model, replace(shipment.halo, kernel="plain"), _CPU)
     return _logits(model, probes)
 
 

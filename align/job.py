@@ -166,7 +166,7 @@ class TuningJob:
                 "model": outcomes.scored(end, start, pairs=pairs),
             }
             for side, answer in zip(sides.values(), sampled.get(row, ()), strict=False):
-                side |= outcomes.answered(answer.text, answer.tokens, stopped=answer.stopped)
+                side |= outcomes.answered(answer.text, stopped=answer.stopped)
             yield outcomes.blank(row, example) | sides
 
     def _save(self, model: Any, path: Path) -> None:

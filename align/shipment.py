@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from lmbase.config import QuantSection
 from lmbase.errors import InputError
-from lmbase.hub import ModelSource, locate_model
+from lmbase.hub import ModelSource, halo_of, locate_model
 from lmbase.runs import Run, check_start
 from quant.config import HaloConfig
 
@@ -37,7 +36,7 @@ def settle(run: Run, to: Path, dtype: str, system: str | None, *, trust_remote_c
         source = locate_model(str(run.path.resolve()), trust_remote_code=trust_remote_code)
         if system and run.record["paths"]["rendering"] != "chat":
             raise InputError("--system has no effect: this model was trained on plain text, not on chat turns.")
-        halo = QuantSection.model_validate(recipe["quant"]).halo if "quant" in recipe else None
+        halo = halo_of(run)
         if source.base:  # An adapter is right only on the weights that it was trained on.
             check_start(run, locate_model(recipe["model"], recipe.get("revision")).fingerprint())
     return Shipment(run, source, to, dtype, system or None, halo)

@@ -56,9 +56,9 @@ class Tuner:
         # Only weights that train need fp32; peft keeps an adapter in it.
         frozen_dtype = torch.bfloat16 if args.bf16 else torch.float32
         if recipe.lora is None:
-            model = adapters.train_all(
-                load_model(source, args.device, torch.float32, source.quant if source.base else None)
-            )
+            # Merged into a base that lies on HALO's grid, an adapter would be rounded away by the next pass.
+            held = source.quant if source.base and not (self.halo and source.rounding) else None
+            model = adapters.train_all(load_model(source, args.device, torch.float32, held))
         else:
             quant = recipe.quant.method if recipe.quant else None
             if source.base and quant != source.quant:
@@ -68,7 +68,7 @@ class Tuner:
                 )
             # Under HALO the base stays on the CPU, as it was saved, until each layer has become codes.
             device, dtype = (torch.device("cpu"), None) if self.halo else (args.device, frozen_dtype)
-            model = load_model(source, device, dtype, quant)
+            model = load_model(source, device, dtype, None if self.halo else quant)
             model = adapters.train_lora(model, recipe.lora, source, self._chat_tokens(rows))
         if self.halo:
             halo.convert(model, self.halo, args.device, frozen_dtype)

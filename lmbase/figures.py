@@ -45,7 +45,7 @@ FIGURES = {
     "entropy": Figure("Entropy a token"),
     "self_bleu": Figure("Self-BLEU"),
     "distinct_1": Figure("Distinct-1"),
-    "answer_tokens": Figure("Tokens in an answer"),
+    "answer_length": Figure("Characters in an answer"),
     "stop_rate": Figure("Answers that stop", is_share=True),
     "win_rate": Figure("Win rate", 1, True, ("judge",)),
     "controlled_win_rate": Figure("Length-controlled win rate", 1, True, ("judge",)),

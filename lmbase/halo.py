@@ -11,9 +11,11 @@ from accelerate.utils import gather_object
 from lmbase.errors import InputError
 from quant import HaloConfig, apply_halo
 from quant.config import KERNELS, HaloError
-from quant.kernels.probe import choose
+from quant.kernels.plain import Kernel
+from quant.kernels.probe import BY_NAME, choose
 from quant.linear import halo_layers
-from quant.selection import has_adapters
+from quant.scheme import Scheme
+from quant.selection import has_adapters, select
 
 
 @contextmanager
@@ -65,3 +67,15 @@ def convert(model: Any, config: HaloConfig, device: torch.device, frozen_dtype: 
     for weight in model.parameters() if frozen_dtype else ():
         if weight.dtype == loaded_dtype and not weight.requires_grad:
             weight.data = weight.data.to(frozen_dtype)
+
+
+@torch.no_grad()
+def round_weights(model: Any, config: HaloConfig) -> None:
+    """Gives each linear layer, as floats, the weight that its codes stood for. Its kernel need not work here."""
+    kernel = Kernel()
+    kernel.is_narrow = BY_NAME[config.kernel].is_narrow
+    scheme = Scheme(config, kernel, "cpu")
+    for layer in select(model, config.skip)[0].values():
+        weight = layer.get_parameter("weight")
+        matrix = weight if isinstance(layer, torch.nn.Linear) else weight.T
+        matrix.copy_(scheme.decode(scheme.encode_weight(matrix)))

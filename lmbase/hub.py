@@ -10,9 +10,11 @@ from huggingface_hub import dataset_info, hf_hub_download
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
+from lmbase.config import QuantSection
 from lmbase.data.config import HubData
 from lmbase.errors import InputError
 from lmbase.runs import Run, is_run
+from quant.config import HaloConfig
 
 log = logging.getLogger(__name__)
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -27,6 +29,7 @@ class ModelSource:
     base: "ModelSource | None" = None  # what this is an adapter for
     quant: str | None = None  # how the run that made it held its base
     trust_remote_code: bool = False
+    rounding: HaloConfig | None = None  # of the base under an adapter that trained with HALO
 
     @property
     def weights(self) -> "ModelSource":
@@ -58,13 +61,14 @@ class ModelSource:
 
 def locate_model(name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> ModelSource:
     """`name` is a hub name, a model's or adapter's folder, or a finished run."""
-    folder, quant = Path(name), None
+    folder, quant, rounding = Path(name), None, None
     if folder.is_absolute() or folder.is_dir():
         if revision is not None:
             raise InputError(f"`revision` has no effect, because {name} is not on the hub. Remove it.")
         if is_run(folder):
             run = Run(folder)
             folder, quant = run.model_path, run.record["paths"]["quant"]
+            rounding = halo_of(run) if "lora" in run.record["recipe"] else None
         name, config = str(folder.resolve()), _config_in(folder)
     else:
         config = _config_on_hub(name, revision)
@@ -77,7 +81,15 @@ def locate_model(name: str, revision: str | None = None, *, trust_remote_code: b
         base = locate_model(
             adapter["base_model_name_or_path"], adapter.get("revision"), trust_remote_code=trust_remote_code
         )
-    return ModelSource(name, revision, base, quant, trust_remote_code)
+    return ModelSource(name, revision, base, quant, trust_remote_code, rounding)
+
+
+def halo_of(run: Run) -> HaloConfig | None:
+    """With the kernel that the run took, which decides how many bits a weight had."""
+    if not (report := run.record["paths"].get("halo")):
+        return None
+    section = QuantSection.model_validate(run.record["recipe"]["quant"] | {"kernel": report["kernel"]})
+    return section.halo
 
 
 def is_classifier(source: ModelSource) -> bool:

@@ -17,7 +17,7 @@ from transformers import (
 )
 from transformers.utils import has_file
 
-from lmbase import fourbit
+from lmbase import fourbit, halo
 from lmbase.data.config import CorpusConfig
 from lmbase.data.rendering import Renderer
 from lmbase.data.templates import Template
@@ -76,7 +76,8 @@ def load_renderer(source: ModelSource, data: CorpusConfig) -> Renderer:
 def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | None, quant: str | None) -> Any:
     """The model as it was saved: a `PeftModel`, ready to train on, if the source is an adapter.
 
-    Without a `dtype` it has the checkpoint's. Of the `quant` methods, only `nf4` acts while loading.
+    Without a `dtype` it has the checkpoint's. With the source's own `quant`, its base is the one that
+    it was trained on: in 4 bits, or rounded as HALO's codes were.
     """
     fourbit.import_bitsandbytes()
     weights = source.weights
@@ -92,6 +93,8 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | N
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{weights.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
     fourbit.keep_trainable(model)
+    if quant == "halo" and source.rounding:
+        halo.round_weights(model, source.rounding)
     if source.base is None:
         return model
     with loading("adapter", source):

@@ -162,6 +162,8 @@ class EvaluationJob:
             metrics["tasks"] = {
                 task.name: {"metric": task.metric_name} | _figures(own) for task, own in tasks.items()
             }
+        if both := [row for row in rows if "answer" in row.get("reference", {})]:
+            metrics["same_answers"] = sum(row["model"]["answer"] == row["reference"]["answer"] for row in both)
         if self.rows and self.rows.trained_on:
             metrics["trained_on"] = self.rows.trained_on
         if self._judge and rows:

@@ -93,7 +93,7 @@ class Measuring:
         self._fill(
             role,
             self.asked,
-            (outcomes.answered(r.text.strip(), r.reply_tokens, stopped=not r.cut_off) for r in replies),
+            (outcomes.answered(r.text.strip(), stopped=not r.cut_off) for r in replies),
         )
 
     def draw(self, player: Player, database: sqlite3.Connection, progress: Progress) -> None:

@@ -62,10 +62,9 @@ def scored(logps: Sequence["Tensor"], reference: Sequence["Tensor"] | None, *, p
     return side
 
 
-def answered(text: str, tokens: int | None, *, stopped: bool) -> Side:
-    """Some servers count no tokens."""
-    side: Side = {"answer": text, "stop_rate": [int(stopped), 1]}
-    return side if tokens is None else side | {"answer_tokens": [tokens, 1]}
+def answered(text: str, *, stopped: bool) -> Side:
+    """Length is in characters, because tokenizers and servers each count tokens their own way."""
+    return {"answer": text, "answer_length": [len(text), 1], "stop_rate": [int(stopped), 1]}
 
 
 def diversity(draws: Sequence[str]) -> Side:

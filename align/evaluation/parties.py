@@ -120,5 +120,5 @@ def _open(party: Party, subject: Subject, trained: Player | None) -> ChatModel:
     assert subject.run and subject.trained and trained and trained.local  # noqa: PT018
     check_start(subject.run, source.fingerprint())
     if subject.trained.lora:
-        source = replace(source, quant=subject.run.record["paths"]["quant"])
+        source = replace(source, quant=trained.local.source.quant, rounding=trained.local.source.rounding)
     return LocalModel(source, trained.local.template)

@@ -37,7 +37,12 @@ class LocalModel:
         self._device, self._dtype = inference_place()
         self.context = generation.context_length(load_config(source))
         self.template = template if isinstance(template, Template) else Template(load_tokenizer(source, template))
-        held = [source.quant == "nf4", str(self._dtype), self.template.source]
+        held = [
+            source.rounding and repr(source.rounding),
+            source.quant == "nf4",
+            str(self._dtype),
+            self.template.source,
+        ]
         self.identity = [source.name, source.revision, source.weights.revision, self.fingerprint, *held]
 
     def check(self, requests: Sequence[Request]) -> None:

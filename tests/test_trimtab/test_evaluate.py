@@ -114,7 +114,7 @@ def test_a_run_is_evaluated_on_the_rows_that_it_held_out_unless_they_changed(rec
         trained.metrics["eval"]["margin"], abs=1e-3
     )
     assert all(
-        f"{name}_interval" in run.metrics["eval"] for name in ("kl", "entropy", "answer_tokens", "stop_rate")
+        f"{name}_interval" in run.metrics["eval"] for name in ("kl", "entropy", "answer_length", "stop_rate")
     )
     assert trimtab.run(run.path / "recipe.yaml", {"output": "again"}).metrics["eval"] == run.metrics["eval"]
     with pytest.raises(InputError, match=r"samples\.draws: was 2, is 3"):
@@ -159,7 +159,7 @@ def test_a_judge_sees_both_orders_so_that_a_taste_for_the_first_is_a_tie(
 ):
     figures = served(verdict).metrics["eval"]
     assert (figures["win_rate"], figures["judge_consistency"]) == (win_rate, consistency)
-    assert (figures["stop_rate"], figures["answer_tokens"]) == (0, 2)
+    assert (figures["stop_rate"], figures["answer_length"]) == (0, len("Yes, and more"))
     assert not figures.keys() & {"loss", "kl", "controlled_win_rate"}
     assert len(server.bodies) == len(PAIRS) * (1 + 2 + 1 + 2)
 

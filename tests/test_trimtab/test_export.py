@@ -9,6 +9,7 @@ from huggingface_hub import ModelCard
 import trimtab
 from align.trainer import PackedTrainer
 from lmbase import adapters
+from quant.linear import exact
 from tests import tiny
 
 IDS = torch.arange(4, 40)[None]
@@ -41,6 +42,9 @@ def test_plain_transformers_loads_an_export_as_the_model_that_was_in_training(
         )
     assert not status
     assert tiny.distance(ours, theirs) < within < tiny.distance(start, theirs) / 2
+    if overrides == {"quant.method": "halo"}:
+        with torch.no_grad(), exact(live[0]):
+            assert tiny.distance(ours, live[0](IDS).logits) < 1e-4
     assert not hasattr(exported.config, "quantization_config")
     assert (
         ("HALO" in out) == ("against_halo" in json.loads(Path("out/export.json").read_text())) == (within > 1e-3)

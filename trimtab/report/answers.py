@@ -36,7 +36,7 @@ def page_of_comparison(found: Mapping[str, Any]) -> str:
         Section("Figures", charts=drawn, tables=[comparison.figure_table(found)]),
         Section("Answers", samples=answers),
     ]
-    return page(" and ".join(found["runs"]), f"Paired on {found['rows']:,} rows", [], found["verdicts"], sections)
+    return page(" · ".join(found["runs"]), f"Paired on {found['rows']:,} rows", [], found["verdicts"], sections)
 
 
 def page_of_explanations(run: Path, result: Mapping[str, Any], by: str | None) -> str:
@@ -55,9 +55,7 @@ def page_of_explanations(run: Path, result: Mapping[str, Any], by: str | None) -
 
 def attributed(explanation: Mapping[str, Any], end: str) -> Sample:
     def side(row: Mapping[str, Any]) -> tuple[str, str]:
-        heading = "{}:{line} · score {score:+.3g} · percentile {percentile:.1f}".format(
-            Path(row["file"]).name, **row
-        )
+        heading = "{}:{line} · {score:+.3g} ({percentile:.1f}%)".format(Path(row["file"]).name, **row)
         lead = attribution.SIDES.get((row.get("side", ""), row["score"] > 0), "→ ")
         return heading, f"{row['prompt'].strip()}\n{lead}{row['completion'].strip()}"
 

@@ -14,7 +14,7 @@ def revisions(lineage: Sequence[Mapping[str, Any]]) -> list[Revision]:
     return [
         Revision(
             _heading(candidate),
-            candidate["chosen"] and candidate["round"] > 0,
+            candidate["chosen"] or not candidate["round"],
             list(changes(texts.get(candidate["parent"], candidate["text"]), candidate["text"])),
             candidate["analysis"] or "",
         )

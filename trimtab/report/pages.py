@@ -33,7 +33,7 @@ class Sample(NamedTuple):
 
 class Revision(NamedTuple):
     heading: str
-    is_chosen: bool
+    is_kept: bool  # given or chosen; the others are folded away
     changes: Sequence[tuple[str, str]]  # `same`, `added` or `removed`, and the words
     reason: str = ""
 

@@ -156,11 +156,11 @@ def _evaluation(run: Run, metrics: dict[str, Any], outcomes: list[dict[str, Any]
     drawn = [charts.bars("Shares, with 95% intervals", shares, "")] if shares else []
     drawn += _spread(outcomes)
     if gaps := [
-        row["model"]["answer_tokens"][0] - row["reference"]["answer_tokens"][0]
+        row["model"]["answer_length"][0] - row["reference"]["answer_length"][0]
         for row in outcomes
-        if all("answer_tokens" in row.get(role, {}) for role in ("model", "reference"))
+        if all("answer_length" in row.get(role, {}) for role in ("model", "reference"))
     ]:
-        drawn.append(charts.histogram("Length of each answer, less the reference's", gaps, "Tokens"))
+        drawn.append(charts.histogram("Length of each answer, less the reference's", gaps, "Characters"))
     draws = [
         Sample(row["prompt"], [(f"Draw {at}", text) for at, text in enumerate(row["model"]["draws"], 1)])
         for row in outcomes

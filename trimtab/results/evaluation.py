@@ -83,6 +83,8 @@ def verdicts(metrics: Mapping[str, Any]) -> list[str]:
         in_words("The model", "its reference", standings),
         in_words("The model", "the rows' own answers", of_data),
     ]
+    if (same := metrics.get("same_answers")) is not None:
+        sentences.append(f"The two give the same answer to {same:,} of {figures['stop_rate_rows']:,} prompts.")
     if seen := metrics.get("trained_on"):
         sentences.append(
             f"{len(seen):,} of the rows have a prompt that the model was trained on, which flatters it."
