@@ -25,7 +25,7 @@ from lmbase.data.templates import Template
 from lmbase.errors import InputError, RowError, TrainingError
 from lmbase.hub import ModelSource, locate_model
 from lmbase.models import load_config, load_model, load_tokenizer
-from lmbase.runs import OUTCOMES, read_lines
+from lmbase.runs import OUTCOMES, make_room, read_lines
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ def export(shipment: Shipment) -> dict[str, Any]:
     template = Template(load_tokenizer(source))
     probes = _probes(shipment, template)
     _finish_tokenizer(template, shipment)
-    to.parent.mkdir(parents=True, exist_ok=True)
+    make_room(to)
     partial = Path(tempfile.mkdtemp(prefix=f".{to.name}.", suffix=".partial", dir=to.parent)) / "model"
     try:
         log.info(f"Merging {source.name}")

@@ -15,13 +15,14 @@ from align.callbacks import GracefulStop, Journal, TimedCheckpoints
 from align.checkpoints import newest_whole, step_of
 from align.config import BPORecipe, TuningRecipe
 from align.evaluation import heldout, outcomes
+from align.evaluation.overlap import keep_prompts
 from align.trainer import PackedTrainer
 from align.tuner import Tuner
 from lmbase import generation
 from lmbase.data import survey
 from lmbase.data.records import place_of
 from lmbase.data.rendering import Renderer
-from lmbase.data.splits import in_pieces, render_splits
+from lmbase.data.splits import in_pieces, overlap, render_splits
 from lmbase.data.tables import Table
 from lmbase.errors import InputError, TrainingError
 from lmbase.hub import ModelSource
@@ -91,6 +92,8 @@ class TuningJob:
         answers_after = self._sample(trainer, progress, "Samples, after")
         with folder.new_folder("model") as path:
             self._save(trainer.model, path)
+        ledger, used = self.data.ledgers["train"], {row.topic for row in self.data.train}
+        keep_prompts(folder, ledger.examples([row for row in ledger.rows if row.topic in used]))
         if not rows:
             return metrics
         before = self._figures(start, start) | heldout.answer_figures(answers_before)
@@ -103,6 +106,7 @@ class TuningJob:
             for row, old, new in zip(self._asked, answers_before, answers_after, strict=False)
         ]
         folder.write_lines(OUTCOMES, self._outcomes((start, end), (answers_before, answers_after)))
+        metrics["trained_on"] = list(map(place_of, overlap(self.data.train, self.data.eval)))
         return metrics | {"before": before, "eval": after, "samples": samples}
 
     def _paths(self, trainer: PackedTrainer) -> dict[str, Any]:

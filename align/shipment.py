@@ -1,5 +1,6 @@
 """What `trimtab export` is asked to write, settled before torch is imported."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +27,10 @@ def settle(run: Run, to: Path, dtype: str, system: str | None, *, trust_remote_c
     """A `prompts` run gives its model, with the system prompt that it found."""
     if to.exists() and (to.is_file() or any(to.iterdir())):
         raise InputError(f"{to} exists. Name a new or empty folder.")
+    if to.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError(f"--to takes a folder, not {to.name}. llama.cpp's converter makes a GGUF file of it.")
+    if system and re.fullmatch(r"\S+\.(txt|md)", system):
+        raise InputError(f'--system takes the prompt itself, not a file. Write --system "$(cat {system})".')
     recipe, halo = run.record["recipe"], None
     if run.task == "prompts":
         model, system = recipe["model"], run.system_prompt if system is None else system

@@ -97,15 +97,18 @@ class Attributor:
         if count > len(numbers):
             raise InputError(f"{count} rows are asked for, but the index has {len(numbers)}.")
         # Among rows of one rank, the one that stands out most for its query comes first.
-        best = np.full(len(numbers), np.inf)
+        best, is_tied = np.full(len(numbers), np.inf), False
         for _, sides in self._each(queries):
             scores = net(sides)[numbers]
             top = best_of(scores, count)
             top = top[: np.argmin(np.append(scores[top] != 0, False))]  # TF-IDF ties the rest.
+            is_tied |= bool(len(top)) and (scores >= scores[top[-1]]).sum() > len(top)
             standing = (scores[top] - scores.mean()) / scores.std()
             best[top] = np.minimum(best[top], np.arange(len(top)) + 0.5 - np.arctan(standing) / np.pi)
         if (found := int(np.isfinite(best).sum())) < count:
             log.warning(f"Only {found} rows are selected: the others have nothing in common with a query")
+        if is_tied:
+            log.warning("The last row selected ties with one that is not, so the choice between them is by order")
         return [int(number) for number in numbers[best_of(-best, count)[:found]]]
 
     def write(self, rows: Sequence[int], to: str | os.PathLike[str], *, drop: bool = False) -> tuple[int, int]:

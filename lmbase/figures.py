@@ -31,6 +31,7 @@ class Figure(NamedTuple):
     better: int = 0  # 1 if higher is better, -1 if lower is, and 0 if it depends
     is_share: bool = False
     rests_on: tuple[str, ...] = ()  # what two runs must have in common for it to mean the same
+    span: tuple[float, float] = (0.0, math.inf)
 
 
 FIGURES = {
@@ -39,12 +40,12 @@ FIGURES = {
     "shorter_accuracy": Figure("Preference accuracy where chosen is shorter", 1, True, ("reference",)),
     "likelihood_accuracy": Figure("Likelihood accuracy", 1, True),
     "shorter_likelihood_accuracy": Figure("Likelihood accuracy where chosen is shorter", 1, True),
-    "log_ratio_margin": Figure("Log-ratio margin", rests_on=("reference",)),
+    "log_ratio_margin": Figure("Log-ratio margin", rests_on=("reference",), span=(-math.inf, math.inf)),
     "kl": Figure("KL from the reference, a token", rests_on=("reference", "tokens")),
     "drawn_kl": Figure("KL along its own draws, an answer", rests_on=("reference",)),
     "entropy": Figure("Entropy a token"),
-    "self_bleu": Figure("Self-BLEU"),
-    "distinct_1": Figure("Distinct-1"),
+    "self_bleu": Figure("Self-BLEU", span=(0.0, 1.0)),
+    "distinct_1": Figure("Distinct-1", span=(0.0, 1.0)),
     "answer_length": Figure("Characters in an answer"),
     "stop_rate": Figure("Answers that stop", is_share=True),
     "win_rate": Figure("Win rate", 1, True, ("judge",)),
@@ -89,7 +90,8 @@ def estimate(name: str, sides: Sequence[Side], topics: Sequence[str]) -> Estimat
     if groups < 2:
         return Estimate(value, None)
     if not FIGURES[name].is_share:
-        return Estimate(value, _around(value, variance, groups))
+        least, most = FIGURES[name].span
+        return Estimate(value, [min(max(end, least), most) for end in _around(value, variance, groups)])
     # Wilson's interval, on as many independent rows as would give this variance.
     rows = min(value * (1 - value) / variance + 1, len(sides)) if variance > 1e-12 else len(set(topics))
     return Estimate(value, wilson(value, rows))

@@ -123,6 +123,16 @@ def earlier_run(path: Path) -> Run | None:
     return None
 
 
+def make_room(path: Path) -> None:
+    """The folders above a place that the user named."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written, as {path.parent} cannot be a folder: {error.strerror}."
+        ) from error
+
+
 @contextmanager
 def replacing(path: Path, mark: str = "") -> Iterator[Path]:
     """A place to write a file, which becomes `path` only once it is whole and on the disk."""

@@ -39,6 +39,11 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     for (at, name), (basis, reason) in product(enumerate(names[1:]), _APART.items()):
         if apart := [figure["label"] for figure in found if basis in figure["apart"][at]]:
             verdicts.append(f"Not compared for {name}, because {reason}: {'; '.join(apart)}.")
+    for name, run in zip(names, runs, strict=True):
+        if seen := run.metrics.get("trained_on"):
+            verdicts.append(
+                f"{name} was trained on the prompts of {len(seen):,} of these rows, which flatters it."
+            )
     answers = [
         {"prompt": row[0]["prompt"], "answers": [outcome["model"]["answer"] for outcome in row]}
         for row in rows

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from align.config import BPORecipe, TuningRecipe
 from align.evaluation.config import EvaluateRecipe
-from align.evaluation.job import EvaluationJob
+from align.evaluation.job import run as evaluate
+from align.evaluation.setup import Setup as Evaluation
 from align.evaluation.subject import Subject as Evaluated
 from attribution.config import AttributionRecipe
 from attribution.corpus import read_corpus
@@ -41,17 +42,7 @@ def prepare(recipe: AnyRecipe, earlier: Mapping[str, Any]) -> Job:
     if isinstance(recipe, AttributionRecipe):
         return _attribution(recipe, earlier)
     if isinstance(recipe, EvaluateRecipe):
-        evaluation = EvaluationJob(
-            Evaluated(recipe.model_copy(update={"data": _pinned_data(recipe.data, earlier)}), earlier)
-        )
-        return Job(
-            evaluation.recipe,
-            evaluation.data,
-            evaluation.weights,
-            evaluation.check,
-            evaluation.run,
-            evaluation.inspect,
-        )
+        return _evaluation(recipe, earlier)
     job = PromptJob(recipe, earlier)
     return Job(job.recipe.model_dump(exclude_none=True), job.data, job.weights, job.check, job.run, job.inspect)
 
@@ -90,6 +81,11 @@ def _attribution(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
     resolved, data = setup.recipe.model_dump(exclude_none=True), {"train": setup.corpus.as_json()}
     run = _minding_memory(partial(job.run, setup))
     return Job(resolved, data, setup.weights, partial(cost.announce, setup), run, partial(survey.inspect, setup))
+
+
+def _evaluation(recipe: EvaluateRecipe, earlier: Mapping[str, Any]) -> Job:
+    setup = Evaluation(Evaluated(recipe.model_copy(update={"data": _pinned_data(recipe.data, earlier)}), earlier))
+    return Job(setup.recipe, setup.data, setup.weights, setup.check, partial(evaluate, setup), setup.inspect)
 
 
 def _minding_memory(run: Runner) -> Runner:

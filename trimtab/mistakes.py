@@ -60,6 +60,8 @@ def _explain(details: ErrorDetails, task: str) -> tuple[Key, str]:
 
 def _unknown(key: Key, task: str) -> str:
     known = [other for other, _ in keys_of(TASKS[task])]
+    if (meant := (*key[:-1], _FOR_HELD_OUT.get(key[-1], ""))) in known and key[:-1] == ("data",):
+        return f"has no effect in task {task}. Did you mean `{meant[-1]}`?"
     if owners := [name for name, recipe in TASKS.items() if key in dict(keys_of(recipe))]:
         return f"has no effect in task {task}. Remove it, or set `task: {owners[0]}`."
     siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
@@ -70,6 +72,7 @@ def _unknown(key: Key, task: str) -> str:
     return f"is not a key.{hint}{passed}"
 
 
+_FOR_HELD_OUT = {"train": "eval", "limit": "eval_limit"}
 # What other tools call the same thing.
 _ALIASES = {
     "lr": "learning_rate",

@@ -48,6 +48,8 @@ def is_binding(run: Run) -> bool:
 
 def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], weights: str) -> None:
     record = run.record
+    if run.task != recipe["task"]:
+        raise InputError(f"{run.path} holds a run of task {run.task}. Set `output` to a new folder.")
     free = _FREE if recipe["task"] == "evaluate" else (*_FREE, "samples")
     old, new = dict(flat(record["recipe"], free)), dict(flat(recipe, free))
     changes = [

@@ -4,7 +4,7 @@ import json
 import re
 import sqlite3
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,6 +28,17 @@ class Match(NamedTuple):
     prompt: Turns
     ours: str
     theirs: str
+
+
+class Judge(Protocol):
+    revision: str | None
+    fingerprint: str
+    identity: str
+
+    def judge(
+        self, matches: Sequence[Match], database: sqlite3.Connection, progress: Counter
+    ) -> list[dict[str, Any]]:
+        """Each match's part in the win rate."""
 
 
 class ChatJudge:
@@ -75,7 +86,7 @@ class ChatJudge:
         return Request([turn("user", text)], draw=str(attempt))
 
 
-def open_judge(config: JudgeConfig, model: ChatModelConfig) -> Any:
+def open_judge(config: JudgeConfig, model: ChatModelConfig) -> Judge:
     """A local model that is a classifier is taken for a reward model."""
     source = (
         None

@@ -10,7 +10,7 @@ import xxhash
 
 from align.evaluation import outcomes
 from align.evaluation.config import AnswersConfig
-from align.evaluation.judges import Match
+from align.evaluation.judges import Judge, Match
 from align.evaluation.parties import Player
 from align.evaluation.rows import Rows
 from lmbase.chat.requests import Reply, Sampling
@@ -143,7 +143,7 @@ class Measuring:
         requests = [player.request(self._rows.items[number].example) for number in self.asked]
         return of_draws(player.local, requests, self._draws, progress)
 
-    def judge(self, judge: Any, against: str, database: sqlite3.Connection, progress: Progress) -> None:
+    def judge(self, judge: Judge, against: str, database: sqlite3.Connection, progress: Progress) -> None:
         """The judge sees the row's own prompt: a system prompt under test could tell it what to think."""
         matches = {}
         for number in self.asked:

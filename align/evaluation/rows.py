@@ -1,8 +1,6 @@
 """The rows that an evaluation is on: a file's, or those that a training run held out."""
 
-import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,13 +14,10 @@ from lmbase.data.messages import Example, Text, identity
 from lmbase.data.records import Record, place_of
 from lmbase.data.rows import Row, fingerprint
 from lmbase.data.splits import divide
-from lmbase.data.survey import seen_as_text, seen_in, survey
+from lmbase.data.survey import masks, seen_as_text, seen_in, survey
 from lmbase.data.tables import Table
 from lmbase.errors import InputError, RowError
 from lmbase.hub import locate_model
-from lmbase.runs import OUTCOMES, read_lines
-
-log = logging.getLogger(__name__)
 
 
 class Item(NamedTuple):
@@ -58,9 +53,8 @@ class Rows:
         self.ledger: Ledger = render_table(table, _All(players), subject.data.max_dropped)
         records = [table.records[number] for number in self.ledger.numbers]
         self.items = [Item(record, table.example(record), table.has_answer(record)) for record in records]
-        # None where it is not known what the model was trained on.
         self.trained_on: list[dict[str, Any]] | None = None
-        if (prompts := _trained_prompts(subject)) is not None:
+        if (prompts := subject.trained_prompts) is not None:
             self.trained_on = [place_of(item.record) for item in self.items if topic_of(item.example) in prompts]
 
     def survey(self) -> dict[str, Any]:
@@ -69,26 +63,22 @@ class Rows:
             found = survey([seen_in(row, pairs=self.pairs) for row in rows], None, "tokens")
         else:
             found = survey([seen_as_text(item.record, item.example) for item in self.items], None, "characters")
+        if not any(item.has_answer for item in self.items):
+            found["lengths"] = {"prompt": found["lengths"]["prompt"]}
         return found | {"overlap": self.trained_on}
+
+    def masks(self, model: Player, shown: int) -> list[dict[str, Any]]:
+        """A prompt alone is shown without the stand-in for its answer."""
+        if not model.local:
+            return []
+        found = masks(self.ledger.rows[:shown], model.local.template.tokenizer, pairs=self.pairs)
+        if not self.items[0].has_answer:
+            return [mask | {"text": mask["text"][:1]} for mask in found]
+        return found
 
     def as_json(self) -> dict[str, Any]:
         content = "".join(identity(item.example) for item in self.items) + fingerprint(self.ledger.rows)
         return self.ledger.as_json() | {"fingerprint": xxhash.xxh3_128_hexdigest(content.encode())}
-
-
-def _trained_prompts(subject: Subject) -> set[str] | None:
-    if not (subject.run and subject.trained):
-        return None
-    data, prompts = subject.trained.data, set()
-    try:
-        table = Table.read(data.train, data.limit, data.columns, subject.wanted)
-    except InputError:
-        log.warning(f"The training rows of {subject.run.path} cannot be read, so overlap with them is not checked")
-        return None
-    for record in table.records:
-        with suppress(RowError):
-            prompts.add(topic_of(table.example(record)))
-    return prompts if data.eval else prompts - {row["topic"] for row in read_lines(subject.run, OUTCOMES)}
 
 
 def _held_out(subject: Subject) -> Table:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
 from align.evaluation.config import EvalData, EvaluateRecipe
+from align.evaluation.overlap import trained_prompts
 from lmbase.chat.config import ChatModelConfig, as_section, pinned
 from lmbase.data.tables import Table, Wanted
 from lmbase.errors import InputError
+from lmbase.hub import locate_model
 from lmbase.runs import Run, is_run
 from lmbase.tasks.config import TaskConfig
 from lmbase.tasks.task import Task
@@ -22,11 +24,23 @@ class Party(NamedTuple):
     is_start: bool = False  # of the training run, which then says how it was held and rendered
 
 
+def _run_of(config: ChatModelConfig) -> Run | None:
+    """A run's `model` folder stands for the run. Any other name must be a model's."""
+    folder = Path(config.name)
+    for path in (folder, *[folder.parent] * (folder.name == "model")):
+        if is_run(path):
+            return Run(path)
+    locate_model(config.name, config.revision)
+    return None
+
+
 class Subject:
     def __init__(self, recipe: EvaluateRecipe, earlier: Mapping[str, Any]) -> None:
         """`earlier` is the recipe of the run in the output folder, whose hub commits are kept."""
         self.recipe, config = recipe, pinned(as_section(recipe.model), earlier.get("model"))
-        self.run = Run(config.name) if not config.base_url and is_run(Path(config.name)) else None
+        self.run = None if config.base_url else _run_of(config)
+        self.trained_prompts = trained_prompts(self.run)
+        config = config.model_copy(update={"name": str(self.run.path)}) if self.run else config
         self.trained: TuningRecipe | None = None
         self.seed, self.task_rows = recipe.seed, recipe.task_rows
         self.parties = {"model": Party(config, recipe.system_prompt)}

@@ -1,9 +1,12 @@
 """A recipe's `data` section as training rows and held-out rows."""
 
+import heapq
 import logging
 import random
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import xxhash
 
 from lmbase.data.config import DataConfig, weights_of
 from lmbase.data.ledger import Ledger, render_table
@@ -81,12 +84,15 @@ def divide(rows: list[Row], config: DataConfig, seed: int) -> tuple[list[Row], l
 
 
 def hold_out(rows: list[Row], fraction: float, limit: int | None, seed: int) -> tuple[list[Row], list[Row]]:
-    """Splits by prompt, so that none is on both sides. Training keeps at least one."""
+    """Splits by prompt, so that none is on both sides. Training keeps at least one.
+
+    The choice goes by a hash, so a file that loses a few other rows still holds out the same ones.
+    """
     prompts = list(dict.fromkeys(row.topic for row in rows))
     count = min(max(round(fraction * len(prompts)), fraction > 0), len(prompts) - 1)
     if limit is not None:
         count = min(count, max(limit * len(prompts) // len(rows), 1))
-    held = set(random.Random(seed).sample(prompts, count))
+    held = set(heapq.nsmallest(count, prompts, key=lambda topic: xxhash.xxh3_64_digest(topic, seed)))
     return (
         [row for row in rows if row.topic not in held],
         [row for row in rows if row.topic in held],

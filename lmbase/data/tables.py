@@ -32,7 +32,10 @@ class _Reading:
         self.found = list(dict.fromkeys(str(name) for row in self._rows for name in row))
         self._listed = ", ".join(map(repr, self.found[:20])) or "none"
         self._taken = {field_key(name) for theirs in columns.values() for name in named_in(theirs)}
-        for theirs in sorted(self._taken - set(map(field_key, self.found))):
+        known = set(map(field_key, self.found))
+        for theirs in (
+            own for names in columns.values() for own in named_in(names) if field_key(own) not in known
+        ):
             raise InputError(
                 f"`data.columns` names {theirs!r}, but the fields of {name} are: {self._listed}."
                 + suggest(theirs, self.found)

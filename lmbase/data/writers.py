@@ -8,11 +8,11 @@ from itertools import compress
 from pathlib import Path
 
 from lmbase.data.config import HubData, Source
-from lmbase.data.readers import is_zipped, open_text, suffix_of
+from lmbase.data.readers import is_zipped, open_text, reader_of, suffix_of
 from lmbase.data.records import Record, where
 from lmbase.data.sources import files_of, read
 from lmbase.errors import InputError
-from lmbase.runs import replacing
+from lmbase.runs import make_room, replacing
 
 _SHEETS = (".csv", ".tsv", ".xlsx")
 # After a sign or an @, only a call or a link to another program can do harm.
@@ -35,6 +35,8 @@ def copy_rows(source: Source, numbers: Container[int], to: Path, *, drop: bool) 
     if to.exists():
         raise InputError(f"{to} exists. Name a new file.")
     files, records = files_of(source), read(source)
+    if files[0].name and reader_of(to):
+        raise InputError(f"These rows are of several files, and are written as a folder. Name one, not {to.name}.")
     kept = [(number in numbers) != drop for number in range(len(records))]
     by_file: dict[str, tuple[list[Record], list[bool]]] = {file.name: ([], []) for file in files}
     for record, keep in zip(records, kept, strict=True):
@@ -68,7 +70,7 @@ def _check(location: Path | HubData, to: Path, records: list[Record]) -> None:
 
 
 def _write(location: Path | HubData, to: Path, records: list[Record], kept: list[bool]) -> None:
-    to.parent.mkdir(parents=True, exist_ok=True)
+    make_room(to)
     with replacing(to) as partial:
         if suffix_of(to) == ".parquet":
             import pyarrow.parquet

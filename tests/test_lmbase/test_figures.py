@@ -23,8 +23,10 @@ def test_a_share_of_independent_rows_has_wilsons_interval(hits):
 
 def test_a_mean_and_a_paired_difference_have_students_intervals():
     old, new = np.random.default_rng(0).normal(size=(2, 30))
-    mean = figures.estimate("kl", sides("kl", new), own_topics(30))
-    gap = figures.difference("kl", sides("kl", old), sides("kl", new), own_topics(30))
+    mean = figures.estimate("log_ratio_margin", sides("log_ratio_margin", new), own_topics(30))
+    gap = figures.difference(
+        "log_ratio_margin", sides("log_ratio_margin", old), sides("log_ratio_margin", new), own_topics(30)
+    )
     assert mean.interval == pytest.approx(stats.ttest_1samp(new, 0).confidence_interval())
     assert gap.interval == pytest.approx(stats.ttest_rel(new, old).confidence_interval())
 

@@ -330,3 +330,9 @@ def test_the_quick_path_writes_what_transformers_does(name):
     tokenizer = published(name)
     expected = tokenizer.apply_chat_template(TURNS, tokenize=False, add_generation_prompt=True)
     assert Template(tokenizer).apply(TURNS, to_answer=True) == expected
+
+
+def test_a_file_that_loses_a_trained_row_holds_out_the_same_ones():
+    rows = [render(Text(word, ("rain",)))[0] for word in WORDS]
+    train, held = hold_out(rows, 0.25, None, 0)
+    assert hold_out([row for row in rows if row is not train[0]], 0.25, None, 0)[1] == held

@@ -314,8 +314,11 @@ def test_a_reference_with_another_tokenizer_gives_no_kl_and_no_difference_in_los
 
 def test_rows_that_the_model_was_trained_on_are_pointed_out_and_a_given_length_holds(recipe):
     trained = trimtab.run(recipe, {"data.max_length": 64})
-    run = evaluate(trained.path, data=data(PAIRS[7:], max_length=1024), samples={"count": 0})
-    assert run.metrics["trained_on"] == [{"line": 1}, {"line": 2}]
+    Path("train.jsonl").unlink()
+    task = {"name": "a", "test": tiny.write_jsonl(Path("a.jsonl"), PAIRS[8:]), "columns": {"target": "chosen"}}
+    model = {"name": trained.model_path, "max_tokens": 1}
+    run = evaluate(model, data=data(PAIRS[7:], max_length=1024), samples={"count": 0}, tasks=[task])
+    assert run.metrics["trained_on"] == [{"line": 1}, {"line": 2}, {"task": "a", "line": 1}]
     assert run.record["recipe"]["data"]["max_length"] == 1024
 
 

@@ -101,6 +101,7 @@ def test_the_saved_recipe_repeats_the_run(recipe):
     assert {path.name for path in run.path.iterdir()} - {".lock"} == {
         "report.html",
         "rows.jsonl",
+        "trained_prompts.txt",
         *("recipe.yaml", "run.json", "metrics.json", "log.jsonl", "checkpoints", "model"),
     }
 

@@ -9,7 +9,7 @@ import jinja2
 from rich.table import Table
 
 from lmbase.errors import InputError
-from lmbase.runs import replacing
+from lmbase.runs import make_room, replacing
 from trimtab import __version__
 from trimtab.report.charts import Chart
 from trimtab.terminal import inert
@@ -90,6 +90,6 @@ def check_free(path: Path | None) -> None:
 
 
 def save(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_room(path)
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")

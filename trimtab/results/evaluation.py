@@ -83,6 +83,14 @@ def verdicts(metrics: Mapping[str, Any]) -> list[str]:
         in_words("The model", "its reference", standings),
         in_words("The model", "the rows' own answers", of_data),
     ]
+    if beside := metrics.get("set_beside"):
+        system = beside["system_prompt"]
+        sentences.append(
+            f"The reference is {beside['model']}"
+            + (f", under the system prompt {system!r:.80}." if system else ".")
+        )
+    if empty := metrics.get("empty_answers"):
+        sentences.append(f"{empty:,} of the model's {figures['stop_rate_rows']:,} answers are empty.")
     if (same := metrics.get("same_answers")) is not None:
         sentences.append(f"The two give the same answer to {same:,} of {figures['stop_rate_rows']:,} prompts.")
     if seen := metrics.get("trained_on"):
