@@ -8,9 +8,15 @@ if TYPE_CHECKING:
     from align.bpo import BPOTrainer
     from align.halo import HaloTrainer
     from align.losses import bregman_loss
+    from align.optimizers.koala import Koala
+    from align.optimizers.preconditioned import PreconditionedSGD
+    from align.optimizers.stability import StabSGD
 
-__all__ = ["BPOConfig", "BPOTrainer", "HaloTrainer", "bregman_loss"]
+__all__ = ["BPOConfig", "BPOTrainer", "HaloTrainer", "Koala", "PreconditionedSGD", "StabSGD", "bregman_loss"]
 _HOMES = {
+    "Koala": "align.optimizers.koala",
+    "PreconditionedSGD": "align.optimizers.preconditioned",
+    "StabSGD": "align.optimizers.stability",
     "BPOConfig": "align.arguments",
     "BPOTrainer": "align.bpo",
     "HaloTrainer": "align.halo",

@@ -9,6 +9,7 @@ from transformers import TrainingArguments
 from trl import DPOConfig
 
 from align.config import LossConfig
+from align.optimizers.shapes import SHAPES
 from lmbase.errors import InputError
 from lmbase.models import has_fast_bf16
 from lmbase.scoring.scorer import Packing
@@ -48,6 +49,8 @@ class PackedOptions:
 
     token_budget: int | None = None
     packing: Packing = "auto"
+    clipping: str = "hard"
+    stability_groups: int | None = None
     bf16: bool | None = None
     logging_nan_inf_filter: bool = False
 
@@ -65,6 +68,10 @@ class PackedOptions:
             raise InputError(f"`optim` {self.optim} steps inside a backward pass, and a step has several.")
         if self.packing not in get_args(Packing):
             raise InputError(f"`packing` is {self.packing!r}; use one of {', '.join(get_args(Packing))}.")
+        if self.clipping not in SHAPES:
+            raise InputError(f"`clipping` is {self.clipping!r}; use one of {', '.join(SHAPES)}.")
+        if self.stability_groups is not None and self.stability_groups < 2:
+            raise InputError(f"`stability_groups` is {self.stability_groups}; it must be at least 2.")
         if self.token_budget is not None and self.token_budget < 1:
             raise InputError(f"`token_budget` is {self.token_budget}; it must be at least 1.")
         on_gpu = not self.use_cpu and torch.cuda.is_available()
@@ -131,6 +138,8 @@ class BPOConfig(PackedOptions, DPOConfig):
     sft_weight: float = _DEFAULTS.sft_weight
     ratio: str = _DEFAULTS.ratio
     simpo_gamma: float = _DEFAULTS.simpo_gamma
+    kl_budget: float | None = None
+    kl_rate: float = _DEFAULTS.kl_rate
     loss_type: list[str] | None = None
     truncation_mode: str = "keep_answer"
     max_dropped: float = 0.25
@@ -151,6 +160,11 @@ class BPOConfig(PackedOptions, DPOConfig):
             self.packing = "packed"
         if self.loss_config().ratio == "simpo" and self.precompute_ref_log_probs:
             raise InputError("`precompute_ref_log_probs` has no effect, because SimPO has no reference.")
+        if self.kl_budget and (self.precompute_ref_log_probs or self.fsdp):
+            raise InputError(
+                "`kl_budget` needs the reference's weights at every step, and `precompute_ref_log_probs` and "
+                "`fsdp` keep no copy of them. Remove one."
+            )
         super().__post_init__()
 
     def loss_config(self) -> LossConfig:

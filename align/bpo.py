@@ -9,8 +9,10 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from align.arguments import BPOConfig
-from align.losses import pair_losses
+from align.budget import Control
+from align.losses import least_loss, pair_losses
 from align.reference import Reference
+from align.tally import Tally
 from align.trainer import Batch, PackedTrainer
 from align.trl_bridge import BareDPOTrainer
 from lmbase import halo
@@ -24,6 +26,8 @@ from lmbase.errors import InputError, TrainingError
 from lmbase.fourbit import keep_trainable
 from lmbase.models import disable_dropout
 from lmbase.scoring.cache import weights_digest
+from lmbase.scoring.divergence import logit_kl
+from lmbase.scoring.head import token_scores
 from lmbase.scoring.scorer import Scores
 from quant import HaloConfig
 from quant.linear import arithmetic
@@ -58,6 +62,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         if not isinstance(args, BPOConfig):
             raise InputError(f"`args` is a {type(args).__name__}. Use a BPOConfig; it has the same options.")
         self._loss = args.loss_config()
+        self._lowest = least_loss(self._loss)
         for is_wrong, problem in (
             (train_dataset is None, "`train_dataset` is required."),
             (data_collator is not None, "`data_collator` is not supported: batches are packed as trees."),
@@ -107,9 +112,22 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         return metrics
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int | None = None) -> Tensor:
+        # The preference loss is a mean over pairs, and KL one over tokens.
+        self._pairs_a_token = len(inputs["rows"]) / max(sum(s.count for s in sequences_of(inputs["rows"])), 1)
+        self._step_kl = Tally()
         loss = super().training_step(model, inputs, num_items_in_batch)
         self._has_stepped |= bool(inputs["rows"])
+        if self._loss.kl_budget and inputs["rows"]:
+            control = self._control.after(self._step_kl.means()["kl"], self._loss.kl_budget, self._loss.kl_rate)
+            self._carried.values |= {"kl_multiplier": control.multiplier, "kl_weight": control.weight}
         return loss
+
+    @property
+    def _control(self) -> Control:
+        return Control(*(self._carried.values.get(name, 0.0) for name in ("kl_multiplier", "kl_weight")))
+
+    def _least_loss(self) -> float | None:
+        return self._lowest
 
     @property
     def _is_batchwise(self) -> bool:
@@ -197,12 +215,21 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         return 1
 
     def _losses(self, rows: list[Row]) -> tuple[Tensor, dict[str, Tensor]]:
-        reference = self._reference_logps(rows)
-        scored = self.scorer(sequences_of(rows), describe=True)
+        if self._loss.kl_budget:
+            scored, reference, kl = self._with_kl(rows)
+        else:
+            reference, scored, kl = self._reference_logps(rows), self.scorer(sequences_of(rows), describe=True), []
         pairs = pair_losses(self._loss, [Scores(*scores).logps for scores in scored], reference)
         chosen, rejected = Scores(*torch.cat(scored[::2], dim=1)), Scores(*torch.cat(scored[1::2], dim=1))
         margins = pairs.rewards[:, 0] - pairs.rewards[:, 1]
-        return pairs.loss, {
+        loss, values = pairs.loss, {}
+        if kl:
+            values = {"kl": torch.cat(kl), "kl_weight": loss.new_full([1], self._control.weight)}
+        if kl and self.model.training:
+            loss = loss + self._control.weight * self._pairs_a_token * torch.stack([own.sum() for own in kl]).view(
+                -1, 2
+            ).sum(1)
+        return loss, values | {
             "entropy": torch.cat([chosen.entropy, rejected.entropy]),
             "logits/chosen": chosen.mean_logit,
             "logits/rejected": rejected.mean_logit,
@@ -215,6 +242,23 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
         }
+
+    def _with_kl(self, rows: list[Row]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """For each sequence: the policy's `Scores`, the reference's log-probabilities, and each token's KL."""
+        assert self._reference
+        sequences, theirs = sequences_of(rows), self._reference.afresh(rows, whole=True)
+        ours = self.scorer(sequences, whole=True)
+        targets = [torch.tensor(s.ids[s.scored], device=self.scorer.device).long() for s in sequences]
+        return (
+            [token_scores(logits, own, True).T for logits, own in zip(ours, targets, strict=True)],
+            [token_scores(logits, own, False)[:, 0] for logits, own in zip(theirs, targets, strict=True)],
+            list(map(logit_kl, ours, theirs)),
+        )
+
+    def _tally_values(self, values: dict[str, Tensor]) -> None:
+        super()._tally_values(values)
+        if "kl" in values and self.model.training:
+            self._step_kl.add({"kl": values["kl"]})
 
     def _prove_start(self, rows: list[Row], logps: list[Tensor]) -> None:
         """Policy and reference agree, so every margin is zero."""

@@ -54,6 +54,20 @@ class TrimtabCheckpoint(TrainerCallback, ExportableState):
             )
 
 
+class Carried(TrainerCallback, ExportableState):
+    """Numbers that one step hands on to the next, which a checkpoint keeps too."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, float] = {}
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {}, "attributes": {"values": dict(self.values)}}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        saved = state.stateful_callbacks.setdefault(type(self).__name__, self.state())
+        self.values = dict(saved["attributes"]["values"]) if state.global_step else {}
+
+
 def _state(checkpoint: Path) -> dict[str, Any]:
     state: dict[str, Any] = json.loads((checkpoint / "trainer_state.json").read_text(encoding="utf-8"))
     return state

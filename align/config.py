@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from align.divergences import DIVERGENCES
+from align.optimizers.shapes import SHAPES
 from lmbase.config import LoraSection, QuantSection
 from lmbase.data.config import DataConfig
 from lmbase.section import Place, Recipe, Section, SettingError
@@ -39,6 +40,10 @@ class LossConfig(Section):
     """The alpha of `alpha_divergence`."""
     ld_alpha: float | None = Field(default=None, ge=0, le=1)
     """The weight of the tokens by which one answer is longer than the other (LD-DPO)."""
+    kl_budget: float | None = Field(default=None, gt=0)
+    """How far the model may move: KL from the reference over the rows' answers, in nats a token."""
+    kl_rate: float = Field(default=1.0, gt=0)
+    """Scales how fast the KL's weight follows its excess over the budget."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -46,12 +51,40 @@ class LossConfig(Section):
         idle = sorted(optional - set(DIVERGENCES[self.divergence].settings))
         self._refuse_idle(*idle, because=f"`divergence` is {self.divergence}")
         if self.ratio == "simpo":
-            self._refuse_idle("f_divergence_type", because="SimPO has no reference")
+            self._refuse_idle("f_divergence_type", "kl_budget", because="SimPO has no reference")
         else:
             self._refuse_idle("simpo_gamma", because="`ratio` is not simpo")
+        if self.kl_budget is None:
+            self._refuse_idle("kl_rate", because="there is no `kl_budget`")
         if self.f_divergence_type != "alpha_divergence":
             self._refuse_idle("f_alpha_divergence_coef", because="`f_divergence_type` is not alpha_divergence")
         return self
+
+
+class KoalaConfig(Section):
+    sigma: float = Field(default=0.1, gt=0)
+    """The variance of the weights at the start."""
+    q: float = Field(default=0.1, ge=0)
+    """The variance that each step adds to them."""
+    r: float | None = Field(default=None, gt=0)
+    """The variance of the loss. Default: a running mean of its square."""
+
+
+class PerturbationConfig(Section):
+    radius: float = Field(default=0.01, gt=0)
+    """The weights move by the learning rate times a point drawn from a ball of this radius."""
+    threshold: float = Field(default=1e-3, gt=0)
+    """Only when the gradient's norm is under this."""
+    patience: int = Field(default=200, gt=0)
+    """And only this many steps after they last did."""
+
+
+# Trimtab's own optimizers, with the defaults that they change.
+OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "koala": {"max_grad_norm": 0.0, "learning_rate": 2e-3},
+    "stab_sgd": {"max_grad_norm": 0.0, "lr_scheduler_type": "constant", "stability_groups": 4},
+    "preconditioned_sgd": {"clipping": "asinh"},
+}
 
 
 class TrainConfig(Section):
@@ -70,7 +103,13 @@ class TrainConfig(Section):
     packing: Literal["auto", "packed", "padded"] = "auto"
     """`auto` packs where a probe shows it to be exact. `packed` stops the run where it is not."""
     optim: str = "adamw_torch_fused"
-    """Any optimizer that transformers knows by name."""
+    """Any optimizer that transformers knows by name, or `koala`, `stab_sgd` or `preconditioned_sgd`."""
+    koala: KoalaConfig = KoalaConfig()
+    """The settings of KOALA++."""
+    perturbation: PerturbationConfig | None = None
+    """Lets `preconditioned_sgd` leave a saddle point."""
+    stability_groups: int | None = Field(default=None, ge=2)
+    """Split each step's rows into this many groups, and log the stability ratio. Default: 4 with `stab_sgd`."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Decoupled weight decay."""
     adam_beta1: float = Field(default=0.9, ge=0, lt=1)
@@ -81,6 +120,8 @@ class TrainConfig(Section):
     """Added to Adam's denominator."""
     max_grad_norm: float = Field(default=1.0, ge=0)
     """The gradient's norm is clipped at this. 0 turns it off."""
+    clipping: Literal[tuple(SHAPES)] = "hard"  # type: ignore[valid-type]
+    """How it is clipped. All but `hard` are smooth, and shorten every gradient somewhat."""
     lr_scheduler_type: str = "linear"
     """Any schedule that transformers knows by name, such as `cosine` or `constant`."""
     warmup_steps: float = Field(default=0, ge=0)
@@ -99,6 +140,8 @@ class TrainConfig(Section):
     """When to score the held-out rows, besides before and after. Default: `steps` if `eval_steps` is set."""
     eval_steps: int | None = Field(default=None, gt=0)
     """Steps between evaluations."""
+    eval_kl: bool = False
+    """Measure held-out KL from the starting model, for two more passes. `loss.kl_budget` turns it on."""
     save_strategy: Literal["no", "steps", "epoch"] = "steps"
     """When to write checkpoints. Ctrl-C and SIGTERM write one unless this is `no`."""
     save_steps: int | None = Field(default=None, gt=0)
@@ -109,6 +152,30 @@ class TrainConfig(Section):
     """Trackers that transformers knows by name, such as `tensorboard`."""
     extra: dict[str, Any] = Field(default_factory=dict)
     """Any other `TrainingArguments`, passed through."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_optimizers_defaults(cls, given: Any) -> Any:
+        return OPTIMIZERS.get(str(given.get("optim")), {}) | given if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _check_optimizer(self) -> Self:
+        because = f"`optim` is {self.optim}"
+        if self.optim != "koala":
+            self._refuse_idle("koala", because=because)
+        if self.optim != "preconditioned_sgd":
+            self._refuse_idle("perturbation", because=because)
+        elif not self.max_grad_norm:
+            raise SettingError("max_grad_norm", "is the scale of `preconditioned_sgd`, and must be above 0.")
+        if not self.max_grad_norm:
+            self._refuse_idle("clipping", because="`max_grad_norm` is 0")
+        if self.optim in OPTIMIZERS:
+            self._refuse_idle("adam_beta1", "adam_beta2", "adam_epsilon", because=because)
+        if self.optim in OPTIMIZERS and self.learning_rate is None:
+            raise SettingError(
+                "learning_rate", f"is missing, and AdamW's would be far too small for {self.optim}."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:

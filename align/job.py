@@ -1,28 +1,21 @@
 """An `sft` or `bpo` recipe, from rendered rows to a saved model and its figures."""
 
 import logging
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from align import cost
 from align.callbacks import GracefulStop, Journal, TimedCheckpoints
 from align.checkpoints import newest_whole, step_of
 from align.config import BPORecipe, TuningRecipe
-from align.evaluation import heldout, outcomes
+from align.evaluation.change import Change
 from align.evaluation.overlap import keep_prompts
 from align.trainer import PackedTrainer
 from align.tuner import Tuner
-from lmbase import generation
 from lmbase.data import survey
-from lmbase.data.records import place_of
-from lmbase.data.rendering import Renderer
-from lmbase.data.splits import in_pieces, overlap, render_splits
+from lmbase.data.splits import in_pieces, render_splits
 from lmbase.data.tables import Table
 from lmbase.errors import InputError, TrainingError
 from lmbase.hub import ModelSource
@@ -41,9 +34,8 @@ class TuningJob:
         self.arguments, self.template = self.tuner.arguments, self.tuner.template
         self.data = render_splits(tables, recipe.data, self.template, recipe.seed)
         self.tuner.check_lengths(self.data.train + self.data.eval)
-        self._held = self.data.ledgers.get("eval", self.data.ledgers["train"])
-        asked = [row for row in self.data.eval if not row.is_document][: recipe.samples.count]
-        self._asked = dict(zip(asked, self._held.examples(asked), strict=True))
+        if recipe.train.eval_kl and not self.data.eval:
+            raise InputError("`train.eval_kl` needs held-out rows, and there are none. Set `data.eval`.")
         if self.arguments.eval_strategy != "no" and not self.data.eval:
             raise InputError("`train.eval_strategy` needs held-out rows, and there are none. Set `data.eval`.")
 
@@ -77,37 +69,22 @@ class TuningJob:
             f"scoring is {paths['scoring']}, {paths['token_budget']} tokens at a time"
         )
 
-        rows, cache = in_pieces(self.data.eval), LogpCache(trainer.scorer)
-        start = cache.logps(rows, progress=lambda done: progress("Held-out rows, before", done, len(rows)))
-        answers_before = self._sample(trainer, progress, "Samples, before")
+        change, rows = Change(self.recipe, self.data, self.template, trainer.scorer, progress), self.data.train
         if getattr(self.arguments, "precompute_ref_log_probs", False):
-            cache.logps(self.data.train, progress=lambda done: progress("Reference", done, len(self.data.train)))
+            LogpCache(trainer.scorer).logps(rows, progress=lambda done: progress("Reference", done, len(rows)))
 
-        metrics: dict[str, Any] = {"train": self._train(trainer, checkpoint, folder, progress)}
+        train = self._train(trainer, checkpoint, folder, progress)
         if not all(weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad):
             raise TrainingError("The last step left weights that are not finite. Lower the learning rate.")
-        end = trainer.scorer.logps(rows, lambda done: progress("Held-out rows, after", done, len(rows)))
-        if not all(logps.isfinite().all() for logps in end):
-            raise TrainingError("The held-out loss is not finite after training. Lower the learning rate.")
-        answers_after = self._sample(trainer, progress, "Samples, after")
+        metrics, outcomes = change.measure()
         with folder.new_folder("model") as path:
             self._save(trainer.model, path)
-        ledger, used = self.data.ledgers["train"], {row.topic for row in self.data.train}
+        ledger, used = self.data.ledgers["train"], {row.topic for row in rows}
         keep_prompts(folder, ledger.examples([row for row in ledger.rows if row.topic in used]))
-        if not rows:
-            return metrics
-        before = self._figures(start, start) | heldout.answer_figures(answers_before)
-        after = self._figures(end, start) | heldout.answer_figures(answers_after)
-        metrics["warnings"] = list(heldout.signs_of_degeneration(before, after))
-        for warning in metrics["warnings"]:
+        folder.write_lines(OUTCOMES, outcomes)
+        for warning in metrics.get("warnings", ()):
             log.warning(warning)
-        samples = [
-            place_of(row) | {"prompt": row.question, "before": old.text, "after": new.text}
-            for row, old, new in zip(self._asked, answers_before, answers_after, strict=False)
-        ]
-        folder.write_lines(OUTCOMES, self._outcomes((start, end), (answers_before, answers_after)))
-        metrics["trained_on"] = list(map(place_of, overlap(self.data.train, self.data.eval)))
-        return metrics | {"before": before, "eval": after, "samples": samples}
+        return {"train": train} | metrics
 
     def _paths(self, trainer: PackedTrainer) -> dict[str, Any]:
         return trainer.scorer.describe() | {
@@ -136,42 +113,6 @@ class TuningJob:
             "rows": len(self.data.train),
             "seconds": round(journal.seconds, 3),
         }
-
-    def _sample(self, trainer: PackedTrainer, progress: Progress, stage: str) -> list[generation.Answer]:
-        longest = min(self.recipe.data.max_length, generation.context_length(trainer.model.config) or 2**31)
-        renderer = Renderer(self.template, longest, verbatim=self.recipe.data.verbatim)
-        prompts = list(map(renderer.prompt, self._asked.values()))
-        if not prompts:
-            return []
-        progress(stage, 0, len(prompts))
-        scorer = trainer.scorer
-        with torch.autocast(scorer.device.type, scorer.autocast, scorer.autocast is not None):
-            answers = generation.answer(trainer.model, self.template, prompts, self.recipe.samples.max_new_tokens)
-        progress(stage, len(prompts), len(prompts))
-        return answers
-
-    def _figures(self, logps: list[Tensor], start: list[Tensor]) -> dict[str, Any]:
-        if isinstance(self.recipe, BPORecipe):
-            return {"rows": len(self.data.eval)} | heldout.pair_figures(self.recipe.loss, logps, start)
-        return {"rows": len(self.data.eval)} | heldout.token_figures(logps)
-
-    def _outcomes(
-        self, logps: Sequence[list[Tensor]], answers: Sequence[list[generation.Answer]]
-    ) -> Iterator[dict[str, Any]]:
-        """Of `logps` and `answers` before training and after it."""
-        rows, pairs = self.data.eval, isinstance(self.recipe, BPORecipe)
-        examples = self._held.examples(rows)
-        sampled = dict(zip(self._asked, zip(*answers, strict=True), strict=True))
-        for row, example, start, end in zip(
-            rows, examples, *(outcomes.by_row(rows, own) for own in logps), strict=True
-        ):
-            sides = {
-                "reference": outcomes.scored(start, None, pairs=pairs),
-                "model": outcomes.scored(end, start, pairs=pairs),
-            }
-            for side, answer in zip(sides.values(), sampled.get(row, ()), strict=False):
-                side |= outcomes.answered(answer.text, stopped=answer.stopped)
-            yield outcomes.blank(row, example) | sides
 
     def _save(self, model: Any, path: Path) -> None:
         tokenizer = self.template.tokenizer

@@ -77,7 +77,26 @@ def pair_losses(config: LossConfig, policy: Sequence[Tensor], reference: Sequenc
         rewards, scores = config.beta * log_ratios, config.beta * _f_prime(log_ratios, config)
         start = 0.0
     margin = scores[:, 0] - scores[:, 1] + start
-    loss = bregman_loss(
+    loss = _pair_loss(config, margin, start)
+    if config.sft_weight:
+        loss = loss - config.sft_weight * torch.stack([tokens.mean() for tokens in policy[::2]])
+    low, high = _margin_bounds(config.divergence, config.min_ratio, config.max_ratio)
+    return PairLosses(loss, logps, rewards, (margin < low) | (margin > high))
+
+
+def least_loss(config: LossConfig) -> float | None:
+    """The lowest that a pair's loss can be, or None if it has no bound."""
+    # Every loss is constant past its clip, or has all but reached its limit by a margin of 100.
+    margins = torch.linspace(-100, 100, 20001, dtype=torch.float64)
+    start = -config.simpo_gamma if config.ratio == "simpo" else 0.0
+    least, further = (
+        float(_pair_loss(config, m, start).min()) for m in (margins, torch.cat([margins, 2 * margins]))
+    )
+    return least if least - further < 1e-3 else None
+
+
+def _pair_loss(config: LossConfig, margin: Tensor, start: float) -> Tensor:
+    return bregman_loss(
         margin,
         config.divergence,
         config.lam,
@@ -87,10 +106,6 @@ def pair_losses(config: LossConfig, policy: Sequence[Tensor], reference: Sequenc
         logistic_weight=config.logistic_weight,
         label_smoothing=config.label_smoothing,
     )
-    if config.sft_weight:
-        loss = loss - config.sft_weight * torch.stack([tokens.mean() for tokens in policy[::2]])
-    low, high = _margin_bounds(config.divergence, config.min_ratio, config.max_ratio)
-    return PairLosses(loss, logps, rewards, (margin < low) | (margin > high))
 
 
 def _totals(logps: Sequence[Tensor], ld_alpha: float | None) -> Tensor:

@@ -39,10 +39,12 @@ class Reference:
     def logps(self, rows: Sequence[Row]) -> list[Tensor]:
         return self._cache.logps(rows, self._compute)
 
-    def afresh(self, rows: Sequence[Row]) -> list[Tensor]:
+    def afresh(self, rows: Sequence[Row], *, whole: bool = False) -> list[Tensor]:
         """As one micro-batch, and past the cache. Without `keep_weights`, only until the weights move."""
         with self._scorer.evaluating():
-            logps: list[Tensor] = functional_call(self._scorer, self._start or {}, (sequences_of(rows),))
+            logps: list[Tensor] = functional_call(
+                self._scorer, self._start or {}, (sequences_of(rows),), {"whole": whole}
+            )
         return logps
 
     def _compute(self, rows: list[Row]) -> list[Tensor]:

@@ -15,11 +15,11 @@ import torch
 from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
-from align.base import BaseTrainer
+from align.optimizers.driving import DrivingTrainer
+from align.optimizers.stability import norm_of
 from align.tally import Tally
 from lmbase.data.rows import Row, sequences_of
 from lmbase.errors import InputError, TrainingError
@@ -38,7 +38,7 @@ def collate(rows: list[Row]) -> Batch:
     return {"rows": rows}
 
 
-class PackedTrainer(BaseTrainer):
+class PackedTrainer(DrivingTrainer):
     """Subclasses give `_losses`, `_weight` and `_starting_weights`. Data sets are lists of `Row`."""
 
     control: Any
@@ -119,9 +119,12 @@ class PackedTrainer(BaseTrainer):
         bad = [row for row, is_finite in zip(rows, losses.isfinite().tolist(), strict=True) if not is_finite]
         if bad := gather_object(bad):  # Every process stops, so that none waits for another.
             raise self._diverged("loss", bad)
-        self._tally.add(values if counts else {})
+        self._tally_values(values if counts else {})
         total: Tensor = losses.sum() * (counts * self.args.world_size)
         return total
+
+    def _tally_values(self, values: dict[str, Tensor]) -> None:
+        self._tally.add(values)
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int | None = None) -> Tensor:
         rows, total = inputs["rows"], torch.zeros((), device=self.args.device)
@@ -131,13 +134,16 @@ class PackedTrainer(BaseTrainer):
         getattr(self.optimizer, "train", lambda: None)()  # Schedule-free optimizers have modes too.
         weight = num_items_in_batch or sum(map(self._weight, rows))
         with self.scorer.engaged(), steady(self.model):
-            for batch in self._share(rows):
-                loss = self._summed_loss(*batch) / weight
-                self.accelerator.backward(loss)
-                total += loss.detach()
+            for group in self._groups(rows):
+                for batch in self._share(group):
+                    loss = self._summed_loss(*batch) / weight
+                    self.accelerator.backward(loss)
+                    total += loss.detach()
+                self._after_group()
         # FP16 overflows now and then by design; its scaler skips those steps.
         if not self.args.fp16 and not self._gradient_norm().isfinite():
             raise self._diverged("gradient", rows)
+        self._after_groups(total)
         self._tokens += sum(len(sequence.ids) for sequence in sequences_of(rows))
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
             clear_device_cache()
@@ -165,13 +171,12 @@ class PackedTrainer(BaseTrainer):
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
-            logs |= self._tally.means() | {"num_tokens": self._tokens}
+            logs |= self._tally.means() | self._stability() | {"num_tokens": self._tokens}
             self._tally = Tally()
         super().log(logs, start_time)
 
     def _gradient_norm(self) -> Tensor:
-        norm = torch.nn.utils.get_total_norm([w.grad for w in self.model.parameters() if w.grad is not None])
-        return norm.full_tensor() if isinstance(norm, DTensor) else norm
+        return norm_of(weight.grad for weight in self.model.parameters() if weight.grad is not None)
 
     def _diverged(self, what: str, rows: Sequence[Row]) -> TrainingError:
         places = sorted({(row.file, row.line) for row in rows})[:16]

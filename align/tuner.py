@@ -14,7 +14,12 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from align.arguments import BPOConfig, SFTArguments
 from align.bpo import BPOTrainer
-from align.config import BPORecipe, TuningRecipe
+from align.config import OPTIMIZERS, BPORecipe, TuningRecipe
+from align.losses import least_loss
+from align.optimizers.driving import check_combination
+from align.optimizers.koala import Koala
+from align.optimizers.preconditioned import PreconditionedSGD
+from align.optimizers.stability import StabSGD
 from align.sft import SFTTrainer
 from align.trainer import PackedTrainer
 from lmbase import adapters, generation, halo
@@ -34,6 +39,9 @@ class Tuner:
     def __init__(self, recipe: TuningRecipe, source: ModelSource) -> None:
         self.recipe, self.source = recipe, source
         self.arguments = _arguments(recipe)
+        self._optimizer = _own_optimizer(recipe)
+        least = least_loss(recipe.loss) if isinstance(recipe, BPORecipe) else 0.0
+        check_combination(self._optimizer[0] if self._optimizer else None, self.arguments, least)
         self.halo = recipe.quant.halo if recipe.quant else None
         if self.halo:
             halo.agreed(self.halo, self.arguments.device)
@@ -89,8 +97,25 @@ class Tuner:
             eval_dataset=held_out or None,
             processing_class=self.template.tokenizer,
         )
+        trainer.optimizer_cls_and_kwargs = self._optimizer
         trainer.remove_callback(PrinterCallback)
         return trainer
+
+
+def _own_optimizer(recipe: TuningRecipe) -> tuple[type, dict[str, Any]] | None:
+    train = recipe.train
+    perturbation = train.perturbation.model_dump() | {"seed": recipe.seed} if train.perturbation else {}
+    own: dict[str, tuple[type, dict[str, Any]]] = {
+        "koala": (Koala, train.koala.model_dump()),
+        "stab_sgd": (StabSGD, {}),
+        "preconditioned_sgd": (
+            PreconditionedSGD,
+            {"shape": train.clipping, "scale": train.max_grad_norm} | perturbation,
+        ),
+    }
+    return (
+        (own[train.optim][0], own[train.optim][1] | {"lr": recipe.learning_rate}) if train.optim in own else None
+    )
 
 
 def _arguments(recipe: TuningRecipe) -> Any:
@@ -98,7 +123,7 @@ def _arguments(recipe: TuningRecipe) -> Any:
         raise InputError("A recipe runs in one process. For several, use `BPOTrainer` or `HaloTrainer`.")
     train = recipe.train
     kind: Any = SFTArguments
-    values = train.model_dump(exclude={"extra"}, exclude_none=True) | {
+    values = train.model_dump(exclude={"extra", "koala", "perturbation", "eval_kl"}, exclude_none=True) | {
         "output_dir": str(Path(recipe.output) / "checkpoints"),
         "seed": recipe.seed,
         "learning_rate": recipe.learning_rate,
@@ -106,11 +131,15 @@ def _arguments(recipe: TuningRecipe) -> Any:
         "save_steps": train.save_steps or _NEVER,
         "disable_tqdm": True,
     }
+    if train.optim in OPTIMIZERS:  # transformers takes only its own names.
+        values["optim"] = "sgd"
+    if train.optim == "preconditioned_sgd":  # It clips by itself.
+        values |= {"max_grad_norm": 0.0, "clipping": "hard"}
     if isinstance(recipe, BPORecipe):
         kind = BPOConfig
         # Scoring ahead spares a second copy of all weights, but would waste rows that `max_steps` never reaches.
         ahead = recipe.lora is None and recipe.loss.ratio == "dpo" and train.max_steps is None
-        ahead &= not (recipe.quant and recipe.quant.scaling == "tensor")
+        ahead &= not recipe.loss.kl_budget and not (recipe.quant and recipe.quant.scaling == "tensor")
         values |= recipe.loss.model_dump() | {"precompute_ref_log_probs": ahead, "router_aux_loss_coef": 0.0}
     known = [option.name for option in fields(kind)]
     for key in train.extra.keys() - set(known):

@@ -22,6 +22,7 @@ UNUSED_IN_TRAIN = (
     "logging_steps",
     "eval_strategy",
     "eval_steps",
+    "eval_kl",
     "save_strategy",
     "save_steps",
     "save_total_limit",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from align import BPOConfig, BPOTrainer, HaloTrainer, bregman_loss
+    from align import BPOConfig, BPOTrainer, HaloTrainer, Koala, PreconditionedSGD, StabSGD, bregman_loss
     from attribution import AirRep, Attributor
     from lmbase.errors import InputError, TrainingError
     from lmbase.runs import Run
@@ -23,8 +23,11 @@ __all__ = [
     "HaloConfig",
     "HaloTrainer",
     "InputError",
+    "Koala",
     "MetaSPO",
+    "PreconditionedSGD",
     "Run",
+    "StabSGD",
     "Task",
     "TrainingError",
     "apply_halo",
@@ -32,6 +35,9 @@ __all__ = [
     "run",
 ]
 _HOMES = {
+    "Koala": "align",
+    "PreconditionedSGD": "align",
+    "StabSGD": "align",
     "BPOConfig": "align",
     "BPOTrainer": "align",
     "HaloTrainer": "align",

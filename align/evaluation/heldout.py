@@ -14,6 +14,7 @@ from lmbase.generation import Answer
 
 # Nats a token: the chosen answers have become less than half as likely, token for token.
 _DEGENERATION = 0.7
+_OVER_BUDGET = 1.25
 
 
 def token_figures(logps: Sequence[Tensor]) -> dict[str, Any]:
@@ -54,6 +55,15 @@ def signs_of_degeneration(before: dict[str, Any], after: dict[str, Any]) -> Iter
         )
     if before.get("stop_rate", 0) - after.get("stop_rate", 0) >= 0.5:
         yield ("Far fewer sample answers end by themselves than before training. Read them.")
+
+
+def over_budget(after: dict[str, Any], budget: float | None) -> Iterator[str]:
+    """A budget holds only in the limit."""
+    if budget and after["kl"] > _OVER_BUDGET * budget:
+        yield (
+            f"Held-out KL is {after['kl']:.3g}, over the budget of {budget:g}. Train for more steps, lower the "
+            "learning rate, or raise `loss.kl_rate`."
+        )
 
 
 def _share(name: str, hits: Tensor) -> dict[str, Any]:

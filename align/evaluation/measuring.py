@@ -122,8 +122,7 @@ class Measuring:
             values = kl_of_rows(
                 rows, self._predicted, predicted(reference.local, rows, partial(progress, "KL, reference"))
             )
-            sums = ([max(sum(float(kl.sum()) for kl in own), 0), sum(map(len, own))] for own in values)
-            self._fill("model", self.scored, ({"kl": kl} for kl in sums))
+            self._fill("model", self.scored, map(outcomes.kl, values))
             self._predicted = None
         if not (self._drawn_logps and self._shares_vocabulary):
             return

@@ -83,6 +83,11 @@ def diversity(draws: Sequence[str]) -> Side:
     return side
 
 
+def kl(tokens: Sequence["Tensor"]) -> Side:
+    """From each token's KL. Rounding can leave a sum of zeros just under 0."""
+    return {"kl": [max(sum(float(own.sum()) for own in tokens), 0), sum(map(len, tokens))]}
+
+
 def drawn_kl(logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> Side:
     """Of draws from the model. With r = reference / model, r - 1 - log r is unbiased, and never negative."""
     log_ratios = [

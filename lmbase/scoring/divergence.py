@@ -6,19 +6,30 @@ import torch
 from torch import Tensor
 
 from lmbase.data.rows import Row, Tokens, sequences_of
-from lmbase.scoring.head import Predictions
+from lmbase.scoring.head import Predictions, projection
 from lmbase.scoring.scorer import Scorer
 
 _TOKENS_AT_ONCE, _ROWS_AT_ONCE = 128, 16
 
 
-def token_kl(ours: Predictions, theirs: Predictions) -> Tensor:
+def logit_kl(ours: Tensor, theirs: Tensor) -> Tensor:
     """[tokens]: KL(ours || theirs), in nats."""
-    parts = []
-    for own, other in zip(ours.states.split(_TOKENS_AT_ONCE), theirs.states.split(_TOKENS_AT_ONCE), strict=True):
-        p, q = ours.to_logits(own).float().log_softmax(-1), theirs.to_logits(other).float().log_softmax(-1)
-        parts.append((p.exp() * (p - q.to(p.device))).nansum(-1))
-    return torch.cat(parts)
+    p, q = ours.float().log_softmax(-1), theirs.float().log_softmax(-1).to(ours.device)
+    return (p.exp() * (p - q)).nansum(-1)
+
+
+def token_kl(ours: Predictions, theirs: Predictions) -> Tensor:
+    parts = zip(ours.states.split(_TOKENS_AT_ONCE), theirs.states.split(_TOKENS_AT_ONCE), strict=True)
+    return torch.cat([logit_kl(ours.to_logits(own), theirs.to_logits(other)) for own, other in parts])
+
+
+def kept_predictions(scorer: Scorer, rows: Sequence[Row]) -> list[Predictions]:
+    """Of each sequence, in a form that stays as it is while the model trains."""
+    found = [own for row in predictions(scorer, rows) for own in row]
+    if not (scorer.packed and found):
+        return found
+    to_logits = projection(scorer.model, copy=True)
+    return [Predictions(own.states, to_logits) for own in found]
 
 
 def predictions(scorer: Scorer, rows: Sequence[Row]) -> Iterator[list[Predictions]]:

@@ -1,6 +1,7 @@
 """From hidden states to log-probabilities, a chunk at a time, so that full logits never exist."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -18,9 +19,11 @@ class Predictions(NamedTuple):
     to_logits: Callable[[Tensor], Tensor]
 
 
-def projection(model: Any) -> Callable[[Tensor], Tensor]:
-    """It holds on to the head, and not to the model."""
+def projection(model: Any, *, copy: bool = False) -> Callable[[Tensor], Tensor]:
+    """It holds on to the head, and not to the model. With `copy`, training does not change it."""
     head, config = model.get_output_embeddings(), model.config.get_text_config()
+    if copy and any(weight.requires_grad for weight in head.parameters()):
+        head = deepcopy(head)
     return lambda hidden: _finish(head(hidden), config)
 
 

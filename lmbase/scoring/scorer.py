@@ -127,13 +127,21 @@ class Scorer(nn.Module):
         finally:
             self.model.train(was_training)
 
-    def forward(self, sequences: Sequence[Tokens], describe: bool = False) -> list[Tensor]:
-        """For each sequence, [scored tokens] log-probabilities; with `describe`, the stack of `Scores`."""
+    def forward(self, sequences: Sequence[Tokens], describe: bool = False, *, whole: bool = False) -> list[Tensor]:
+        """For each sequence, [scored tokens] log-probabilities; with `describe`, the stack of `Scores`.
+
+        With `whole`, it is their [scored tokens, vocabulary] logits, in fp32.
+        """
+        if whole:
+            parts = self.predict(sequences)
+            with self.engaged(), torch.autocast(self.device.type, self.autocast, self.autocast is not None):
+                logits = parts[0].to_logits(torch.cat([part.states for part in parts]))
+            return list(logits.float().to(self.device).split([sequence.count for sequence in sequences]))
         with self.engaged(), torch.autocast(self.device.type, self.autocast, self.autocast is not None):
             scores = (self._on_tree if self.packed else self._padded)(sequences, describe).to(self.device)
-        parts = (scores.T if describe else scores[:, 0]).split([s.count for s in sequences], dim=-1)
+        each = (scores.T if describe else scores[:, 0]).split([s.count for s in sequences], dim=-1)
         # Copies: FSDP hooks the outputs, and a sum over strided values would round differently.
-        return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+        return [part.clone(memory_format=torch.contiguous_format) for part in each]
 
     def logps(
         self, rows: Sequence[Row], progress: Callable[[int], None] = lambda done: None, *, describe: bool = False

@@ -23,6 +23,8 @@ _CURVES = {
     "Loss": {"Training": "loss", "Held out": "eval_loss"},
     "Pairs ranked rightly": {"Training": "rewards/accuracies", "Held out": "eval_rewards/accuracies"},
     "Rewards": {"Chosen": "rewards/chosen", "Rejected": "rewards/rejected"},
+    "KL from the reference": {"Training": "kl", "Held out": "eval_kl"},
+    "Stability ratio": {"Training": "stability_ratio"},
     "Gradient norm": {"Training": "grad_norm"},
 }
 _HEADLINES = ("win_rate", "score", "accuracy", "loss", "kl", "entropy", "stop_rate")
@@ -108,6 +110,8 @@ def _tuning(run: Run, metrics: dict[str, Any], outcomes: list[dict[str, Any]]) -
                 *series["Held out"],
                 (train["steps"], after["loss"]),
             ]
+        if title == "Gradient norm" and run.task == "bpo":
+            continue
         if series := {name: points for name, points in series.items() if points}:
             drawn.append(charts.curves(title, series))
     tiles = [Tile("Steps", f"{train['steps']:,}", f"on {train['rows']:,} rows, in {duration(train['seconds'])}")]
@@ -117,9 +121,7 @@ def _tuning(run: Run, metrics: dict[str, Any], outcomes: list[dict[str, Any]]) -
         tiles.insert(0, _tile("Held-out accuracy", after["accuracy"], after["accuracy_interval"]))
         tiles.insert(2, Tile("Reward margin", f"{after['margin']:.3f}", f"over {after['rows']:,} held-out pairs"))
     # The histogram comes second, beside the loss.
-    curves = Section(
-        "Training", charts=[*drawn[:1], *_spread(outcomes), *drawn[1 : 3 if "accuracy" in after else None]]
-    )
+    curves = Section("Training", charts=[*drawn[:1], *_spread(outcomes), *drawn[1:]])
     figures = Section("Held-out figures", tables=[tuning.held_out_table(metrics)] if after else [])
     samples = Section("Before and after", samples=_samples(outcomes, {"reference": "Before", "model": "After"}))
     verdicts = (

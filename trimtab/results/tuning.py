@@ -16,6 +16,7 @@ _LABELS = {
     "likelihood_accuracy": "Chosen is the likelier, per token",
     "chosen_token_logp": "Log-probability a token, chosen",
     "rejected_token_logp": "Log-probability a token, rejected",
+    "kl": "KL from the start, a token",
     "answer_tokens": "Tokens in a sample answer",
     "stop_rate": "Sample answers that stop",
 }

@@ -1,0 +1,1 @@
+"""Optimizers beside AdamW, as `torch.optim` classes, and what a trainer must feed them."""
