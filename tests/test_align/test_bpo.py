@@ -166,9 +166,9 @@ def test_the_reference_is_the_live_starting_policy_and_stays_put(kind):
 def test_a_second_trainer_finds_the_reference_on_disk(monkeypatch):
     forward, without_gradient = Scorer.forward, []
 
-    def spy(self, sequences, describe=False):
+    def spy(self, *args, **kwargs):
         without_gradient.append(not torch.is_grad_enabled())
-        return forward(self, sequences, describe)
+        return forward(self, *args, **kwargs)
 
     monkeypatch.setattr(Scorer, "forward", spy)
     trained(packing="padded", trainer={"peft_config": lora()})

@@ -8,6 +8,7 @@ import random
 import re
 from statistics import NormalDist
 
+from tests.server import completion
 from trimtab import Task
 
 LABELS = ("red", "blue")
@@ -70,3 +71,21 @@ class Optimizer:
         new = worth(request) + self.random.gauss(self.drift, self.spread)
         prompt = f"{'{input} ' if 'Include {input}' in request else ''}No. {len(self.requests)} [worth {new:.4f}]"
         return self.rewrite(prompt, request) if self.rewrite else f"<{tag[1]}>{prompt}</{tag[1]}>"
+
+
+def served_search(server, task):
+    """The recipe of one round on a server, whose one new system prompt is far better."""
+
+    def answer(body):
+        text = "\n".join(message["content"] for message in body["messages"])
+        return completion((Base() if body["model"] == "base" else Optimizer(text, drift=2)).answer(text))
+
+    server.answer = answer
+    return {
+        "task": "prompts",
+        "model": {"name": "base", "base_url": server.url},
+        "optimizer_model": {"name": "writer", "base_url": server.url},
+        "tasks": {"source": [task]},
+        "search": {"rounds": 1, "user_candidates": 0, "system_candidates": 1},
+        "output": "p",
+    }

@@ -221,25 +221,12 @@ def test_a_local_judge_chooses_a_letter_and_only_one_model_is_loaded_at_a_time(r
 
 
 def test_a_prompts_run_is_scored_on_its_own_test_rows_beside_the_prompt_that_it_began_with(server, command):
-    def answer(body):
-        text = "\n".join(message["content"] for message in body["messages"])
-        return completion(
-            (scripted.Base() if body["model"] == "base" else scripted.Optimizer(text, drift=2)).answer(text)
-        )
-
-    server.answer = answer
-    models = {
-        key: {"name": name, "base_url": server.url} for key, name in (("model", "base"), ("optimizer_model", "w"))
-    }
     task = {
         "name": "a",
         "train": tiny.write_jsonl(Path("a.jsonl"), scripted.rows("a", 0, 90)),
         "metric": "macro_f1",
     }
-    search = {"rounds": 1, "user_candidates": 0, "system_candidates": 1}
-    searched = trimtab.run(
-        {"task": "prompts", "tasks": {"source": [task]}, "search": search, "seed": 5, "output": "p"} | models
-    )
+    searched = trimtab.run(scripted.served_search(server, task), {"seed": 5})
     scores = searched.metrics["source"]["tasks"]["a"]["prompts"]
     figures = evaluate("p").metrics["tasks"]["a"]
     assert [figures[part]["score"] for part in ("reference", "eval")] == pytest.approx(

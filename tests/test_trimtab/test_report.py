@@ -10,7 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import trimtab
 from lmbase.runs import read_lines
 from tests import tiny
-from tests.server import completion
 from tests.test_prompts import scripted
 from trimtab.report import lineage
 
@@ -63,19 +62,8 @@ def test_the_pages_of_training_evaluation_and_comparison(opened, command, recipe
 
 @pytest.mark.usefixtures("real_charts")
 def test_the_page_of_a_search_shows_each_prompt_as_its_changes(opened, server):
-    def answer(body):
-        text = "\n".join(message["content"] for message in body["messages"])
-        return completion(
-            (scripted.Base() if body["model"] == "base" else scripted.Optimizer(text, drift=2)).answer(text)
-        )
-
-    server.answer = answer
-    models = {
-        key: {"name": name, "base_url": server.url} for key, name in (("model", "base"), ("optimizer_model", "w"))
-    }
     task = {"name": HOSTILE, "train": tiny.write_jsonl(Path("a.jsonl"), scripted.rows("a", 0, 60))}
-    search = {"rounds": 1, "user_candidates": 0, "system_candidates": 1}
-    run = trimtab.run({"task": "prompts", "tasks": {"source": [task]}, "search": search, "output": "p"} | models)
+    run = trimtab.run(scripted.served_search(server, task))
     assert "round 1, from #0" in opened(run.report_path, charts=1)
     assert f"<del>You are a helpful assistant.</del><ins>{run.system_prompt}</ins>" in run.report_path.read_text()
 
