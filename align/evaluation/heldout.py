@@ -14,7 +14,7 @@ from lmbase.generation import Answer
 
 # Nats a token: the chosen answers have become less than half as likely, token for token.
 _DEGENERATION = 0.7
-_OVER_BUDGET = 1.25
+_WORSE, _OVER_BUDGET = 1.05, 1.25
 
 
 def token_figures(logps: Sequence[Tensor]) -> dict[str, Any]:
@@ -52,6 +52,11 @@ def signs_of_degeneration(before: dict[str, Any], after: dict[str, Any]) -> Iter
         yield (
             f"The chosen answers lost {fall:.2f} in log-probability a token, so the model may be degenerating. "
             "Read the samples; lower the learning rate, raise `loss.beta`, or set `loss.sft_weight`."
+        )
+    if after["loss"] > _WORSE * abs(before["loss"]):
+        yield (
+            f"The held-out loss rose from {before['loss']:.3g} to {after['loss']:.3g}, so training made the model "
+            "worse. Lower the learning rate, or train for fewer steps."
         )
     if before.get("stop_rate", 0) - after.get("stop_rate", 0) >= 0.5:
         yield ("Far fewer sample answers end by themselves than before training. Read them.")

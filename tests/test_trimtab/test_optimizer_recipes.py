@@ -76,3 +76,9 @@ def test_a_budget_that_binds_is_met_within_a_quarter(recipe):
 def test_a_combination_that_cannot_work_is_refused_with_the_reason(recipe, overrides, reason):
     with pytest.raises(InputError, match=reason):
         trimtab.run(recipe, overrides)
+
+
+@pytest.mark.parametrize(("rate", "warns"), [(3e-3, False), (30.0, True)])
+def test_a_run_that_leaves_a_higher_held_out_loss_says_so(recipe, rate, warns):
+    run = trimtab.run(recipe, {"task": "sft", "train.learning_rate": rate, "lora": None})
+    assert any("loss rose" in warning for warning in run.metrics["warnings"]) == warns
