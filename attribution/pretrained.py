@@ -24,7 +24,7 @@ from attribution.corpus import Words
 from attribution.head import Head
 from lmbase.errors import InputError
 from lmbase.hub import ModelSource, locate_model
-from lmbase.models import loading
+from lmbase.models import check_whole, loading
 from lmbase.runs import ENCODER, Run, is_run
 
 FORMAT_VERSION = 1
@@ -80,8 +80,7 @@ def load(source: ModelSource, layers: int | None) -> tuple[Any, Any, Head | None
         model, report = (_Released if is_released else AutoModel).from_pretrained(
             source.name, config=config, dtype=torch.float32, output_loading_info=True, **source.options
         )
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(("pooler.", "decoder."))):
-        raise InputError(f"{source.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
+    check_whole(source, [key for key in report["missing_keys"] if not key.startswith(("pooler.", "decoder."))])
     if is_released:
         return model.bert, tokenizer, Head(model.projector, None, split=False, sharpness=1.0)
     return model, tokenizer, _head(source, config.airrep) if hasattr(config, "airrep") else None

@@ -1,6 +1,6 @@
 """Loading a model, its config and its tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,12 @@ def loading(what: str, source: ModelSource) -> Iterator[None]:
                 f"{source.name} needs to run code of its own. If you trust it, set `trust_remote_code: true`."
             ) from error
         raise InputError(f"The {what} of {source.name} did not load: {first_line(error)}") from error
+
+
+def check_whole(source: ModelSource, missing: Collection[str]) -> None:
+    """transformers fills the weights that a checkpoint lacks with random ones."""
+    if missing:
+        raise InputError(f"{source.name} lacks {len(missing)} weights, such as {min(missing)}. Is it whole?")
 
 
 def load_config(source: ModelSource) -> Any:
@@ -90,8 +96,7 @@ def load_model(source: ModelSource, device: torch.device, dtype: torch.dtype | N
             **({"quantization_config": fourbit.nf4(dtype)} if dtype and quant == "nf4" else {}),
             **weights.options,
         )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{weights.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
+    check_whole(weights, report["missing_keys"])
     fourbit.keep_trainable(model)
     if quant == "halo" and source.rounding:
         halo.round_weights(model, source.rounding)

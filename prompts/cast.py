@@ -43,9 +43,7 @@ class Cast:
         if role == "optimizer":
             default = _GUIDED if self.is_guided else _WRITING
         actor = self._actors.get(role)
-        if not isinstance(actor, ChatModelConfig):
-            return default
-        return default._replace(**actor.model_dump(include=_SAMPLING, exclude_none=True))
+        return actor.sampling(default) if isinstance(actor, ChatModelConfig) else default
 
     def callers(self, database: sqlite3.Connection) -> dict[str, Caller]:
         return {role: Caller(model, self.sampling(role), database) for role, model in self.models.items()}

@@ -12,7 +12,7 @@ from align.evaluation.config import RUBRIC, JudgeConfig
 from lmbase.chat.calls import Caller
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
-from lmbase.chat.requests import JUDGING, Request, Sampling
+from lmbase.chat.requests import JUDGING, Request
 from lmbase.data.messages import Turns, transcript, turn
 from lmbase.errors import InputError
 from lmbase.hub import is_classifier, locate_model
@@ -44,7 +44,7 @@ class Judge(Protocol):
 class ChatJudge:
     def __init__(self, config: ChatModelConfig, rubric: str) -> None:
         self.model, self._rubric = open_model(config), rubric
-        self._sampling = JUDGING._replace(**config.model_dump(include=set(Sampling._fields), exclude_none=True))
+        self._sampling = config.sampling(JUDGING)
         self.revision, self.fingerprint = self.model.revision, self.model.fingerprint
         self.identity = json.dumps([config.base_url, config.name, self.revision, self.fingerprint, rubric])
 

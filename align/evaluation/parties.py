@@ -84,7 +84,7 @@ class Player:
         progress: Progress,
         stage: str,
     ) -> dict[Task, list[list[Grade]]]:
-        sampling = ANSWERING._replace(**self.config.model_dump(include=set(Sampling._fields), exclude_none=True))
+        sampling = self.config.sampling(ANSWERING)
         grades = iter(
             Grader(Caller(self.model, sampling, database), judge, progress).grade(self.trials(tests), stage)
         )

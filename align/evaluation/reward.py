@@ -14,7 +14,7 @@ from lmbase.data.templates import Template
 from lmbase.errors import InputError, RowError
 from lmbase.generation import context_length
 from lmbase.hub import ModelSource
-from lmbase.models import inference_place, load_tokenizer, loading
+from lmbase.models import check_whole, inference_place, load_tokenizer, loading
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,7 @@ class RewardJudge:
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 source.name, dtype=dtype, device_map={"": device}, output_loading_info=True, **source.options
             )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{source.name} lacks {len(missing)} weights, such as {missing[0]}. Is it whole?")
+        check_whole(source, report["missing_keys"])
         sides, cut = [], 0
         for done, match in enumerate(matches, 1):
             # One at a time: such a model finds its last token by the padding, which may also be its EOS.

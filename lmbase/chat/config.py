@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
 
+from lmbase.chat.requests import Sampling
 from lmbase.section import Place, Section, SettingError
 
 _LOCAL = ("revision", "trust_remote_code")
@@ -50,6 +51,9 @@ class ChatModelConfig(Section):
     """Turn it off for a model that refuses a temperature."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """More fields for each request, such as `{reasoning_effort: low}`."""
+
+    def sampling(self, default: Sampling) -> Sampling:
+        return default._replace(**self.model_dump(include=set(Sampling._fields), exclude_none=True))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
