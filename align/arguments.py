@@ -16,7 +16,7 @@ from lmbase.scoring.scorer import Packing
 
 _NO_PADDING = "batches are packed, without padding"
 _NO_LOGITS = "full logits are never computed"
-_OWN_SHARDING = "`fsdp=True` is the way to use several processes"
+_OWN_SHARDING = "several processes train with DDP, or with `fsdp=True`"
 _DEFAULTS = LossConfig()
 
 
@@ -43,6 +43,9 @@ class PackedOptions:
         "logging_nan_inf_filter": "a non-finite loss stops training",
         "include_num_input_tokens_seen": "`num_tokens` is always logged",
         "hub_token": "checkpoints would hold the token; use `hf auth login`",
+        "ddp_static_graph": "a step has as many passes as its rows need",
+        "ddp_broadcast_buffers": "no buffer changes in training",
+        "save_on_each_node": "one process writes, to a folder that all machines share",
         "deepspeed": _OWN_SHARDING,
         "parallelism_config": _OWN_SHARDING,
     }
@@ -84,9 +87,15 @@ class PackedOptions:
             self.activation_checkpointing = on_gpu
         super().__post_init__()  # type: ignore[misc]
         if self.n_gpu > 1:
-            raise InputError("A process trains on one GPU. Set CUDA_VISIBLE_DEVICES to one of them.")
-        if self.world_size > 1 and not self.fsdp:
-            raise InputError("Several processes train only with `fsdp=True`.")
+            raise InputError(
+                f"A process trains on one GPU, and this one sees {self.n_gpu}. Set CUDA_VISIBLE_DEVICES to one of "
+                f"them, or launch with `torchrun --nproc-per-node {self.n_gpu}`."
+            )
+        if self.mixed_precision != "no" and not (self.bf16 or self.fp16):
+            raise InputError(
+                f"The launcher asks for {self.mixed_precision}, which `bf16` and `fp16` here do not. Set one of "
+                "them, or `mixed_precision: 'no'` in the launcher."
+            )
 
 
 def _unset(default: Any) -> tuple[Any, ...]:

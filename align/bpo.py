@@ -13,7 +13,7 @@ from align.budget import Control
 from align.losses import least_loss, pair_losses
 from align.reference import Reference
 from align.tally import Tally
-from align.trainer import Batch, PackedTrainer
+from align.trainer import Batch, PackedTrainer, make_scorer
 from align.trl_bridge import BareDPOTrainer
 from lmbase import halo
 from lmbase.data.ledger import render_table
@@ -181,15 +181,12 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             keep_trainable(self.ref_model)
             if self.ref_model.device.type == "cpu":
                 self.ref_model.to(self.args.device)
-            reference = Reference(self._make_scorer(self.ref_model))
+            reference = Reference(make_scorer(self.ref_model, self.args))
         # Sharded weights could not score a row that only one process finds missing from the cache.
         is_ahead = self.args.precompute_ref_log_probs or self.args.fsdp
         if is_ahead:
             held_out = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
-            rows = [row for part in (self.train_dataset, *held_out.values()) for row in part or ()]
-            reference.fill(rows[self.args.process_index :: self.args.world_size])
-            self.accelerator.wait_for_everyone()
-            reference.fill(rows)
+            reference.fill([row for part in (self.train_dataset, *held_out.values()) for row in part or ()])
         if self.ref_model is not None or not is_ahead:
             reference.keep_weights()
         return reference
@@ -218,7 +215,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         if self._loss.kl_budget:
             scored, reference, kl = self._with_kl(rows)
         else:
-            reference, scored, kl = self._reference_logps(rows), self.scorer(sequences_of(rows), describe=True), []
+            reference, scored, kl = self._reference_logps(rows), self._entry(sequences_of(rows), describe=True), []
         pairs = pair_losses(self._loss, [Scores(*scores).logps for scores in scored], reference)
         chosen, rejected = Scores(*torch.cat(scored[::2], dim=1)), Scores(*torch.cat(scored[1::2], dim=1))
         margins = pairs.rewards[:, 0] - pairs.rewards[:, 1]
@@ -247,7 +244,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         """For each sequence: the policy's `Scores`, the reference's log-probabilities, and each token's KL."""
         assert self._reference
         sequences, theirs = sequences_of(rows), self._reference.afresh(rows, whole=True)
-        ours = self.scorer(sequences, whole=True)
+        ours = self._entry(sequences, whole=True)
         targets = [torch.tensor(s.ids[s.scored], device=self.scorer.device).long() for s in sequences]
         return (
             [token_scores(logits, own, True).T for logits, own in zip(ours, targets, strict=True)],

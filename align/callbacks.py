@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from lmbase import processes
 from lmbase.progress import Progress
 from lmbase.runs import RunWriter
 
@@ -60,7 +61,7 @@ class TimedCheckpoints(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._step_ended = time.monotonic()
-        control.should_save |= self._step_ended >= self._due
+        control.should_save |= any(processes.gather(self._step_ended >= self._due))
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._step_ended = time.monotonic()
@@ -75,6 +76,7 @@ class GracefulStop(TrainerCallback):
 
     def __init__(self) -> None:
         self._pending: int | None = None
+        self._agreed = 0
         self._handlers: dict[int, Any] = {}
 
     @contextmanager
@@ -91,10 +93,14 @@ class GracefulStop(TrainerCallback):
             self._handlers = {n: signal.signal(n, self._hold) for n in (signal.SIGINT, signal.SIGTERM)}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_save |= self._pending is not None
+        # A signal may reach one process a step later than another, or only one.
+        self._agreed = max(processes.gather(self._pending or 0))
+        control.should_save |= bool(self._agreed)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._deliver()
+        if self._agreed:
+            self._pending = max(processes.gather(self._agreed))  # None goes before the checkpoint is whole.
+            self._deliver()
 
     def _hold(self, number: int, frame: Any) -> None:
         if self._pending is not None:

@@ -95,7 +95,7 @@ class TrainConfig(Section):
     max_steps: int | None = Field(default=None, gt=0)
     """Optimizer steps to take. It overrides `num_train_epochs`."""
     per_device_train_batch_size: int = Field(default=8, gt=0)
-    """Rows in a step, times `gradient_accumulation_steps`. Memory depends on `token_budget`, not on this."""
+    """Times `gradient_accumulation_steps` and the processes, the rows in a step. It does not set the memory."""
     gradient_accumulation_steps: int = Field(default=1, gt=0)
     """Batches in a step."""
     token_budget: int | None = Field(default=None, gt=0)
@@ -134,6 +134,8 @@ class TrainConfig(Section):
     """Mixed precision in FP16, for a GPU without BF16."""
     activation_checkpointing: bool | None = None
     """Recompute activations in the backward pass to save memory. Default: on a GPU."""
+    fsdp: bool = False
+    """Among several processes, each holds only a share of the weights and the optimizer. Otherwise it is DDP."""
     logging_steps: int = Field(default=1, gt=0)
     """Steps between lines of `log.jsonl`."""
     eval_strategy: Literal["no", "steps", "epoch"] | None = None

@@ -16,18 +16,23 @@ _TRAINED_BYTES = 16
 _SAMPLED_ROWS = 2000
 
 
+def steps(args: Any, rows: int) -> tuple[int, int]:
+    """Of the run, and of one pass over the rows."""
+    batches = math.ceil(rows / args.per_device_train_batch_size / args.world_size)
+    an_epoch = math.ceil(batches / args.gradient_accumulation_steps)
+    return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * an_epoch), an_epoch
+
+
 def estimate(tuner: Tuner, rows: Sequence[Row]) -> dict[str, Any]:
     args = tuner.arguments
-    batches = math.ceil(len(rows) / args.per_device_train_batch_size)
-    an_epoch = math.ceil(batches / args.gradient_accumulation_steps)
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * an_epoch)
+    total, an_epoch = steps(args, len(rows))
     sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)]
     a_row = sum(tree_size(row.sequences) for row in sample) / len(sample)
     return {
         "device": args.device.type,
-        "steps": steps,
-        "epochs": round(steps / an_epoch, 2),
-        "tokens": round(a_row * len(rows) * steps / an_epoch),
+        "steps": total,
+        "epochs": round(total / an_epoch, 2),
+        "tokens": round(a_row * len(rows) * total / an_epoch),
         "memory_bytes": round(memory(tuner, rows)),
     }
 

@@ -2,9 +2,15 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from peft import PeftConfig
+from torch import Tensor
 
 from align import cost
 from align.callbacks import GracefulStop, Journal, TimedCheckpoints
@@ -12,8 +18,9 @@ from align.checkpoints import newest_whole, step_of
 from align.config import BPORecipe, TuningRecipe
 from align.evaluation.change import Change
 from align.evaluation.overlap import keep_prompts
-from align.trainer import PackedTrainer
+from align.trainer import PackedTrainer, make_scorer
 from align.tuner import Tuner
+from lmbase import adapters, footprint, processes
 from lmbase.data import survey
 from lmbase.data.splits import in_pieces, render_splits
 from lmbase.data.tables import Table
@@ -22,6 +29,7 @@ from lmbase.hub import ModelSource
 from lmbase.progress import Progress
 from lmbase.runs import OUTCOMES, Run, RunWriter
 from lmbase.scoring.cache import LogpCache
+from lmbase.scoring.scorer import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -50,49 +58,102 @@ class TuningJob:
             "estimates": cost.estimate(self.tuner, data.train),
         }
 
+    def sketch(self, folder: RunWriter) -> dict[str, Any]:
+        """The model's folder without its weights, and the few figures that a later recipe reads."""
+        recipe, source = self.recipe, self.tuner.source
+        model = footprint.skeleton(source.weights)
+        with folder.new_folder("model") as path:
+            if recipe.lora and source.base:
+                PeftConfig.from_pretrained(source.name, revision=source.revision).save_pretrained(path)
+            elif recipe.lora:
+                adapters.train_lora(model, recipe.lora, source, ()).active_peft_config.save_pretrained(path)
+            else:
+                model.config.save_pretrained(path)
+            self._save_tokenizer(path)
+            (path / "model.safetensors").write_text(str(path), encoding="utf-8")  # for a fingerprint of its own
+        folder.record(paths=self._choices())
+        train = {"rows": len(self.data.train), "steps": cost.steps(self.arguments, len(self.data.train))[0]}
+        return {"train": train} | ({"eval": {}} if self.data.eval else {})
+
     def run(self, folder: RunWriter, progress: Progress) -> dict[str, Any]:
-        """Trains, from the newest checkpoint if there is one, and returns the metrics."""
+        """Trains, from the newest checkpoint if there is one. The first process returns the metrics."""
+        tuner, rows, is_sharded = self.tuner, self.data.train, bool(self.arguments.fsdp)
+        checkpoint = processes.from_first(partial(self._find_start, folder))
+        if checkpoint and tuner.halo:
+            kernel = processes.from_first(lambda: Run(folder.path).record["paths"]["halo"]["kernel"])
+            tuner.halo = replace(tuner.halo, kernel=kernel)
+        trainer = tuner.trainer(tuner.load(rows), rows, in_pieces(self.data.eval))
+        self._record_paths(trainer, folder)
+        change = None if is_sharded else processes.on_first(partial(self._change, trainer.scorer, progress))
+        if getattr(self.arguments, "precompute_ref_log_probs", False):
+            LogpCache(trainer.scorer).fill(rows, lambda done: progress("Reference", done, len(rows)))
+
+        train = self._train(trainer, checkpoint, folder, progress)
+        if is_sharded:
+            weights = trainer.trained_weights()
+            del trainer
+            clear_device_cache(garbage_collection=True)
+            change = processes.on_first(partial(self._unsharded, weights, progress))
+        return {"train": train} | (processes.on_first(partial(self._conclude, change, folder)) or {})
+
+    def _find_start(self, folder: RunWriter) -> Path | None:
         checkpoint = newest_whole(folder.checkpoints)
         folder.rewind_log(step_of(checkpoint))
         folder.log("resumed" if checkpoint else "started", step=step_of(checkpoint))
         if checkpoint:
             log.info(f"Resuming from step {step_of(checkpoint)}")
-        tuner = self.tuner
-        if checkpoint and tuner.halo:
-            tuner.halo = replace(tuner.halo, kernel=Run(folder.path).record["paths"]["halo"]["kernel"])
-        trainer = tuner.trainer(tuner.load(self.data.train), self.data.train, in_pieces(self.data.eval))
-        paths = self._paths(trainer)
-        held_in = paths["quant"] if self.recipe.lora else tuner.source.quant
-        folder.record(paths=paths, basis={"reference": replace(tuner.source, quant=held_in).identity})
-        log.info(
-            f"{paths['trainable_weights']:,} weights train, on {paths['device']} in {paths['precision']}; "
-            f"scoring is {paths['scoring']}, {paths['token_budget']} tokens at a time"
-        )
+        return checkpoint
 
-        change, rows = Change(self.recipe, self.data, self.template, trainer.scorer, progress), self.data.train
-        if getattr(self.arguments, "precompute_ref_log_probs", False):
-            LogpCache(trainer.scorer).logps(rows, progress=lambda done: progress("Reference", done, len(rows)))
+    def _change(self, scorer: Scorer, progress: Progress) -> Change:
+        return Change(self.recipe, self.data, self.template, scorer, progress)
 
-        train = self._train(trainer, checkpoint, folder, progress)
-        if not all(weight.isfinite().all() for weight in trainer.model.parameters() if weight.requires_grad):
+    def _unsharded(self, weights: dict[str, Tensor], progress: Progress) -> Change:
+        """A sharded model cannot answer by itself, so one is loaded afresh, measured, and given the weights."""
+        change = self._change(make_scorer(self.tuner.load(self.data.train), self.arguments), progress)
+        with torch.no_grad():
+            for name, weight in weights.items():
+                change.scorer.model.get_parameter(name).copy_(weight)
+        return change
+
+    def _conclude(self, change: Change | None, folder: RunWriter) -> dict[str, Any]:
+        assert change
+        model = change.scorer.model
+        if not all(weight.isfinite().all() for weight in model.parameters() if weight.requires_grad):
             raise TrainingError("The last step left weights that are not finite. Lower the learning rate.")
         metrics, outcomes = change.measure()
         with folder.new_folder("model") as path:
-            self._save(trainer.model, path)
-        ledger, used = self.data.ledgers["train"], {row.topic for row in rows}
+            self._save(model, path)
+        ledger, used = self.data.ledgers["train"], {row.topic for row in self.data.train}
         keep_prompts(folder, ledger.examples([row for row in ledger.rows if row.topic in used]))
         folder.write_lines(OUTCOMES, outcomes)
         for warning in metrics.get("warnings", ()):
             log.warning(warning)
-        return {"train": train} | metrics
+        return metrics
+
+    def _record_paths(self, trainer: PackedTrainer, folder: RunWriter) -> None:
+        paths, source = self._paths(trainer), self.tuner.source
+        held_in = paths["quant"] if self.recipe.lora else source.quant
+        base = {"base_fingerprint": source.weights.fingerprint()} if self.recipe.lora else {}
+        folder.record(paths=paths, basis={"reference": replace(source, quant=held_in).identity}, **base)
+        log.info(
+            f"{paths['trainable_weights']:,} weights train, on {paths['device']} in {paths['precision']}; "
+            f"scoring is {paths['scoring']}, {paths['token_budget']} tokens at a time"
+        )
+        if processes.count() > 1:
+            size = trainer.get_total_train_batch_size(self.arguments)
+            log.info(f"{processes.count()} processes share each step of {size} rows, with {paths['parallel']}")
+
+    def _choices(self) -> dict[str, Any]:
+        quant = self.recipe.quant
+        return {"quant": quant and quant.method, "rendering": "chat" if self.data.uses_template else "text"}
 
     def _paths(self, trainer: PackedTrainer) -> dict[str, Any]:
         return trainer.scorer.describe() | {
             "device": str(trainer.scorer.device),
             "precision": str(trainer.scorer.dtype).removeprefix("torch."),
-            "quant": self.recipe.quant and self.recipe.quant.method,
+            **self._choices(),
             **({"halo": trainer.model.halo_report} if self.tuner.halo else {}),
-            "rendering": "chat" if self.data.uses_template else "text",
+            **({"parallel": "FSDP" if self.arguments.fsdp else "DDP"} if processes.count() > 1 else {}),
             "trainable_weights": sum(w.numel() for w in trainer.model.parameters() if w.requires_grad),
         }
 
@@ -115,10 +176,13 @@ class TuningJob:
         }
 
     def _save(self, model: Any, path: Path) -> None:
-        tokenizer = self.template.tokenizer
-        if self.data.uses_template:
-            tokenizer.chat_template = self.template.source
         model.config.use_cache = True  # The trainer turned it off.
         model.save_pretrained(path)
         model.generation_config.save_pretrained(path)
+        self._save_tokenizer(path)
+
+    def _save_tokenizer(self, path: Path) -> None:
+        tokenizer = self.template.tokenizer
+        if self.data.uses_template:
+            tokenizer.chat_template = self.template.source
         tokenizer.save_pretrained(path)

@@ -34,7 +34,7 @@ class Reference:
         self._start = {name: weight.detach().clone() for name, weight in weights if weight.requires_grad}
 
     def fill(self, rows: Sequence[Row]) -> None:
-        self._cache.logps(rows)
+        self._cache.fill(rows)
 
     def logps(self, rows: Sequence[Row]) -> list[Tensor]:
         return self._cache.logps(rows, self._compute)

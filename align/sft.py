@@ -11,7 +11,7 @@ from lmbase.scoring.scorer import Scores
 
 class SFTTrainer(PackedTrainer):
     def _losses(self, rows: list[Row]) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = Scores(*torch.cat(self.scorer(sequences_of(rows), describe=True), dim=1))
+        scores = Scores(*torch.cat(self._entry(sequences_of(rows), describe=True), dim=1))
         losses = torch.stack([-logps.sum() for logps in scores.logps.split(list(map(self._weight, rows)))])
         return losses, {"entropy": scores.entropy, "mean_token_accuracy": scores.is_top}
 

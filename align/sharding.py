@@ -5,10 +5,12 @@ the path that a GPU takes. Checkpoints hold whole tensors, and resume with any n
 """
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from torch import nn
+from accelerate.utils import gather_object
+from torch import Tensor, nn
 from torch.distributed.tensor import distribute_tensor
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
@@ -24,6 +26,21 @@ _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adagrad", "rmsprop", "sgd")
 _DEFAULT_CONFIG = {"min_num_params": 0, "xla": False, "xla_fsdp_v2": False, "xla_fsdp_grad_ckpt": False}
 
 
+def check_sharding(args: Any, has_own_optimizer: bool, is_quantized: bool) -> None:
+    for is_wrong, problem in (
+        (args.fsdp_config != _DEFAULT_CONFIG, "takes no settings. Use `fsdp=True`"),
+        (
+            has_own_optimizer or args.optim not in _OPTIMIZERS,
+            f"makes its own optimizer. Set `optim` to one of {', '.join(_OPTIMIZERS)}",
+        ),
+        (args.fp16, "does not work with `fp16`. Use `bf16`"),
+        (args.load_best_model_at_end, "cannot `load_best_model_at_end`. Load that checkpoint afterwards"),
+        (is_quantized, "cannot shard a quantized model. Use HALO"),
+    ):
+        if is_wrong:
+            raise InputError(f"`fsdp` {problem}.")
+
+
 class ShardingTrainer(Trainer):
     _is_sharded = False
 
@@ -36,21 +53,13 @@ class ShardingTrainer(Trainer):
         with configured(self.args, fsdp_plugin_args=None):
             super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise InputError("Trimtab shards the model itself. Launch with plain `torchrun`, and set `fsdp=True`.")
+            raise InputError("Trimtab shards the model itself. Launch without FSDP and DeepSpeed, and set `fsdp`.")
 
     def _check_sharding(self) -> None:
-        args = self.args
-        has_own_optimizer = self.optimizer or self.optimizer_cls_and_kwargs or args.optim not in _OPTIMIZERS
-        for is_wrong, problem in (
-            (args.world_size == 1, "needs several processes. Launch with `torchrun --nproc-per-node 2`"),
-            (args.fsdp_config != _DEFAULT_CONFIG, "takes no settings. Use `fsdp=True`"),
-            (has_own_optimizer, f"makes its own optimizer. Set `optim` to one of {', '.join(_OPTIMIZERS)}"),
-            (args.fp16, "does not work with `fp16`. Use `bf16`"),
-            (args.load_best_model_at_end, "cannot `load_best_model_at_end`. Load that checkpoint afterwards"),
-            (getattr(self.model, "hf_quantizer", None), "cannot shard a quantized model. Use HALO"),
-        ):
-            if is_wrong:
-                raise InputError(f"`fsdp` {problem}.")
+        if self.args.world_size == 1:
+            raise InputError("`fsdp` needs several processes. Launch with `torchrun --nproc-per-node 2`.")
+        has_own_optimizer = bool(self.optimizer or self.optimizer_cls_and_kwargs)
+        check_sharding(self.args, has_own_optimizer, bool(getattr(self.model, "hf_quantizer", None)))
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         if self._is_sharded:
@@ -86,8 +95,20 @@ class ShardingTrainer(Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir) / SCHEDULER_NAME)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # What the first process writes next marks the checkpoint as whole.
+        """Through the first process, which then marks the checkpoint as whole."""
+        with TemporaryDirectory() as scratch:
+            super()._save_rng_state(scratch)
+            files = gather_object([(file.name, file.read_bytes()) for file in Path(scratch).iterdir()])
+        for name, content in files if self.args.should_save else ():
+            (Path(output_dir) / name).write_bytes(content)
+
+    def trained_weights(self) -> dict[str, Tensor]:
+        """Of a sharded model, whole, for the first process. Every process must call it."""
+        self._sharding_root().reshard()  # type: ignore[operator]
+        weights: dict[str, Tensor] = fsdp.gathered(
+            {n: w for n, w in self.model.named_parameters() if w.requires_grad}
+        )
+        return weights
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         if not self._is_sharded:

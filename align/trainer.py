@@ -2,7 +2,6 @@
 
 A step's rows are cut into micro-batches by a token budget. Each adds its rows' summed loss over the whole
 step's weight (its pairs, or its scored tokens), so the gradient does not depend on where the cuts fall.
-Where there are several processes, each reads the whole step and computes a share of its rows.
 """
 
 import heapq
@@ -18,13 +17,12 @@ from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
-from align.optimizers.driving import DrivingTrainer
 from align.optimizers.stability import norm_of
+from align.sharing import SharingTrainer
 from align.tally import Tally
 from lmbase.data.rows import Row, sequences_of
 from lmbase.errors import InputError, TrainingError
 from lmbase.fourbit import keep_trainable
-from lmbase.scoring.attention import configured
 from lmbase.scoring.scorer import Scorer
 from quant.linear import steady
 
@@ -38,7 +36,15 @@ def collate(rows: list[Row]) -> Batch:
     return {"rows": rows}
 
 
-class PackedTrainer(DrivingTrainer):
+def make_scorer(model: Any, args: Any) -> Scorer:
+    autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
+    scorer = Scorer(model, args.token_budget, args.packing, autocast)
+    if scorer.reason and args.packing == "auto":
+        log.warning(f"Scoring is {scorer.describe()['scoring']}, with {scorer.attention}: {scorer.reason}")
+    return scorer
+
+
+class PackedTrainer(SharingTrainer):
     """Subclasses give `_losses`, `_weight` and `_starting_weights`. Data sets are lists of `Row`."""
 
     control: Any
@@ -65,33 +71,9 @@ class PackedTrainer(DrivingTrainer):
     def _prove_start(self, rows: list[Row], logps: list[Tensor]) -> None:
         """Checks what the task expects of a model that has not taken a step."""
 
-    def _make_scorer(self, model: Any) -> Scorer:
-        autocast = torch.bfloat16 if self.args.bf16 else torch.float16 if self.args.fp16 else None
-        scorer = Scorer(model, self.args.token_budget, self.args.packing, autocast)
-        if scorer.reason and self.args.packing == "auto":
-            log.warning(f"Scoring is {scorer.describe()['scoring']}, with {scorer.attention}: {scorer.reason}")
-        return scorer
-
     @cached_property
-    def scorer(self) -> Scorer:
-        return self._make_scorer(self.model)
-
-    def _sharding_root(self) -> Scorer:
-        return self.scorer
-
-    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        """Left to itself, accelerate would deal the batches out, and repeat rows to fill the last ones."""
-        batch_size *= self.args.world_size
-        with configured(self.accelerator.state, num_processes=1, process_index=0):
-            return super()._get_dataloader(dataset, description, batch_size, *args, **kwargs)
-
-    def _share(self, rows: list[Row]) -> Iterator[tuple[list[Row], bool]]:
-        """This process's micro-batches, and whether each counts: all must make the same number of passes."""
-        world = self.args.world_size
-        plans = [self.scorer.micro_batches(rows[rank::world]) for rank in range(world)]
-        ours = plans[self.args.process_index]
-        yield from ((batch, True) for batch in ours)
-        yield from ((rows[:1], False) for _ in range(max(map(len, plans)) - len(ours)))
+    def scorer(self) -> Scorer:  # type: ignore[override]
+        return make_scorer(self.model, self.args)
 
     def get_batch_samples(self, batches: Iterator[Batch], count: int, device: Any) -> tuple[list[Batch], int]:
         """Moves a step's rows into its last batch, so that accumulation does not get in packing's way."""
@@ -135,9 +117,11 @@ class PackedTrainer(DrivingTrainer):
         weight = num_items_in_batch or sum(map(self._weight, rows))
         with self.scorer.engaged(), steady(self.model):
             for group in self._groups(rows):
-                for batch in self._share(group):
-                    loss = self._summed_loss(*batch) / weight
-                    self.accelerator.backward(loss)
+                batches = list(self._share(group))
+                for number, batch in enumerate(batches, 1):
+                    with self._averaging(now=number == len(batches)):
+                        loss = self._summed_loss(*batch) / weight
+                        self.accelerator.backward(loss)
                     total += loss.detach()
                 self._after_group()
         # FP16 overflows now and then by design; its scaler skips those steps.
@@ -199,6 +183,7 @@ class PackedTrainer(DrivingTrainer):
             if loss.requires_grad:
                 self.accelerator.backward(loss)
         norm = self._gradient_norm().item()
+        self._has_idle_weights = any(w.requires_grad and w.grad is None for w in self.model.parameters())
         self.model.zero_grad()
         if not loss.isfinite():
             raise self._diverged("loss", rows)

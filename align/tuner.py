@@ -1,7 +1,6 @@
 """A tuning recipe's model and trainer, for whatever rows it is given."""
 
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -21,8 +20,9 @@ from align.optimizers.koala import Koala
 from align.optimizers.preconditioned import PreconditionedSGD
 from align.optimizers.stability import StabSGD
 from align.sft import SFTTrainer
+from align.sharding import check_sharding
 from align.trainer import PackedTrainer
-from lmbase import adapters, generation, halo
+from lmbase import adapters, generation, halo, processes
 from lmbase.data.rows import Row, sequences_of
 from lmbase.data.templates import Template
 from lmbase.errors import InputError, first_line, suggest
@@ -42,9 +42,13 @@ class Tuner:
         self._optimizer = _own_optimizer(recipe)
         least = least_loss(recipe.loss) if isinstance(recipe, BPORecipe) else 0.0
         check_combination(self._optimizer[0] if self._optimizer else None, self.arguments, least)
+        if self.arguments.fsdp:
+            check_sharding(
+                self.arguments, bool(self._optimizer), bool(recipe.quant and recipe.quant.method == "nf4")
+            )
         self.halo = recipe.quant.halo if recipe.quant else None
         if self.halo:
-            halo.agreed(self.halo, self.arguments.device)
+            self.halo = halo.agreed(self.halo, self.arguments.device)
         self._context = generation.context_length(load_config(source))
         if source.base and recipe.lora:
             adapters.check_continues(source, recipe.lora)
@@ -119,11 +123,9 @@ def _own_optimizer(recipe: TuningRecipe) -> tuple[type, dict[str, Any]] | None:
 
 
 def _arguments(recipe: TuningRecipe) -> Any:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1 or "fsdp" in recipe.train.extra:
-        raise InputError("A recipe runs in one process. For several, use `BPOTrainer` or `HaloTrainer`.")
     train = recipe.train
     kind: Any = SFTArguments
-    values = train.model_dump(exclude={"extra", "koala", "perturbation", "eval_kl"}, exclude_none=True) | {
+    values = train.model_dump(exclude={"extra", "koala", "perturbation", "eval_kl", "fsdp"}, exclude_none=True) | {
         "output_dir": str(Path(recipe.output) / "checkpoints"),
         "seed": recipe.seed,
         "learning_rate": recipe.learning_rate,
@@ -131,6 +133,8 @@ def _arguments(recipe: TuningRecipe) -> Any:
         "save_steps": train.save_steps or _NEVER,
         "disable_tqdm": True,
     }
+    if train.fsdp and processes.count() > 1:  # One process's share is the whole.
+        values["fsdp"] = True
     if train.optim in OPTIMIZERS:  # transformers takes only its own names.
         values["optim"] = "sgd"
     if train.optim == "preconditioned_sgd":  # It clips by itself.

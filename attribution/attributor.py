@@ -111,6 +111,15 @@ class Attributor:
             log.warning("The last row selected ties with one that is not, so the choice between them is by order")
         return [int(number) for number in numbers[best_of(-best, count)[:found]]]
 
+    def rows(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """The `file`, `line`, `prompt` and `completion` of each of these rows that counts. A pair's is chosen."""
+        counted = self._members(numbers).tolist()
+        return [
+            {"row": number, "file": entry.file, "line": entry.line}
+            | {"prompt": entry.words[0].prompt, "completion": entry.words[0].answer}
+            for number, entry in zip(counted, self._index.entries(counted), strict=True)
+        ]
+
     def write(self, rows: Sequence[int], to: str | os.PathLike[str], *, drop: bool = False) -> tuple[int, int]:
         """Writes the corpus in its own format, with only these rows, or with `drop` without them.
 

@@ -1,4 +1,4 @@
-"""The recipe of the `attribution` task."""
+"""The recipes of the `attribution` and `select` tasks."""
 
 from typing import Annotated, Literal, Self
 
@@ -27,6 +27,7 @@ UNUSED_IN_TRAIN = (
     "save_steps",
     "save_total_limit",
     "report_to",
+    "fsdp",
 )
 
 
@@ -136,4 +137,29 @@ class AttributionRecipe(Recipe):
         for key in UNUSED_IN_TRAIN if self.train else ():
             if getattr(self.train, key) != getattr(TrainConfig(), key):
                 raise SettingError(f"train.{key}", "has no effect on the subsets' fine-tunes. Remove it.")
+        return self
+
+
+class SelectRecipe(Recipe):
+    attribution: Annotated[str, Place.DISK]
+    """A finished attribution run's folder."""
+    queries: Annotated[str, Place.DISK]
+    """A file of prompts, with the answers to trace. The model answers those that have none."""
+    containing: str | None = Field(default=None, min_length=1)
+    """Trace only the answers that hold this text, in any letter case."""
+    drop: int | None = Field(default=None, gt=0)
+    """Write the corpus without this many of the rows that support those answers most."""
+    keep: int | None = Field(default=None, gt=0)
+    """Write only that many. Give one of the two."""
+    trust_remote_code: bool = False
+    """Let the model and the encoder run Python code from their repositories."""
+
+    @property
+    def count(self) -> int:
+        return self.drop or self.keep or 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.drop is None) == (self.keep is None):
+            raise SettingError("drop", "or `keep` says how many rows to select. Give one of the two.")
         return self

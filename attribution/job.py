@@ -7,6 +7,7 @@ from typing import Any
 from attribution import methods, trust
 from attribution.baselines import Random, Tfidf
 from attribution.corpus import words
+from attribution.crew import Shared
 from attribution.embedder import Embedder
 from attribution.encoder import AirRep
 from attribution.findings import ranked
@@ -34,7 +35,7 @@ def run(setup: Setup, folder: RunWriter, progress: Progress) -> dict[str, Any]:
     is_made = (folder.path / ENCODER).exists()
     folder.rewind_log(recipe.fit.max_steps + 1 if is_made else 0)
     folder.log("started")
-    folder.record(paths={"style": style_of(setup.sampled(100), is_chat=corpus.ledger.uses_template)})
+    _record_style(setup, folder)
     material = Material(corpus, setup.plan, setup.labels.make(folder, progress)) if recipe.subsets else None
     for name in () if material else (LABELS, QUERIES):  # of a failed run with another recipe
         (folder.path / name).unlink(missing_ok=True)
@@ -45,7 +46,7 @@ def run(setup: Setup, folder: RunWriter, progress: Progress) -> dict[str, Any]:
             path.mkdir()
             embedder = _embedder(setup, material, folder, path, progress)
             embedder.save(path)
-    index, total = Index.create(folder.path / INDEX, embedder, corpus.sides), len(corpus.table.records)
+    index, total = Index.create(folder.path / INDEX, Shared(embedder), corpus.sides), len(corpus.table.records)
     index.add(corpus, lambda done: progress("Index", done, total))
     metrics: dict[str, Any] = {"index": {"rows": len(corpus.rows)}, "verdict": trust.UNMEASURED}
     metrics["examples"] = _examples(setup, index, embedder)
@@ -56,6 +57,18 @@ def run(setup: Setup, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         metrics["lds"] = trust.measure({recipe.method: embedder} | baselines, material, progress)
         metrics["verdict"] = trust.verdict(metrics["lds"]["methods"]) + (trust.REUSED if setup.reuses else "")
     return metrics | {"seconds": round(time.monotonic() - started, 3)}
+
+
+def sketch(setup: Setup, folder: RunWriter) -> dict[str, Any]:
+    _record_style(setup, folder)
+    if setup.recipe.method == "airrep":
+        (folder.path / ENCODER).mkdir()
+        folder.write_json(f"{ENCODER}/config.json", {"airrep": {}})
+    return {"index": {"rows": len(setup.corpus.rows)}}
+
+
+def _record_style(setup: Setup, folder: RunWriter) -> None:
+    folder.record(paths={"style": style_of(setup.sampled(100), is_chat=setup.corpus.ledger.uses_template)})
 
 
 def _examples(setup: Setup, index: Index, embedder: Embedder) -> list[dict[str, Any]]:

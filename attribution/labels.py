@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from attribution.embedder import digest
 from attribution.lds import Matrix, check_losses
 from attribution.plan import Plan, role_of
 from attribution.target import Target
+from lmbase import processes
 from lmbase.data.rows import Row, fingerprint
 from lmbase.progress import Progress
 from lmbase.runs import FORMAT_VERSION, LABELS, RunWriter
 from lmbase.scoring.cache import cache_folder, caching
 
 log = logging.getLogger(__name__)
-QUERIES = "queries.json"
+QUERIES, LABEL = "queries.json", "label"
 _CACHE = "labels-v1"
 _ENOUGH_TO_JUDGE = 4
 
@@ -56,20 +58,33 @@ class Labels:
         if done := len(keys) - len(self.missing):
             log.info(f"{done} of the {len(keys)} fine-tunes were made earlier")
         for index, key in enumerate(keys):
-            if is_new := key not in self._known:
+            if key not in self._known:
                 progress("Fine-tunes", done, len(keys))
-                self._known[key] = self._target.losses(self._subset(plan.subsets[index]), self.queries)
-                with (folder.path / LABELS).open("a", encoding="utf-8") as file:
-                    file.write(self._line(index))
-                folder.log("labelled", subset=index, loss=float(np.mean(self._known[key])))
-                progress("Fine-tunes", done := done + 1, len(keys))
-            if is_new or not _cached(key).exists():
-                with caching(_cached(key)) as partial:
-                    partial.write_text(self._line(index), encoding="utf-8")
+                ahead = (later for later in range(index, len(keys)) if keys[later] not in self._known)
+                done += self._add(list(islice(ahead, processes.hands())), folder)
+                progress("Fine-tunes", done, len(keys))
+            elif not _cached(key).exists():
+                self._cache(index)
             if index + 1 in (_ENOUGH_TO_JUDGE, len(keys)):
                 check_losses(losses := np.array([self._known[key] for key in keys[: index + 1]]).T)
         folder.write(LABELS, "".join(map(self._line, range(len(keys)))))  # in order
         return losses
+
+    def measure(self, index: int) -> list[float]:
+        return self._target.losses(self._subset(self._plan.subsets[index]), self.queries)
+
+    def _add(self, indices: list[int], folder: RunWriter) -> int:
+        for index, losses in zip(indices, processes.spread(LABEL, self.measure, indices), strict=True):
+            self._known[self._keys[index]] = losses
+            with (folder.path / LABELS).open("a", encoding="utf-8") as file:
+                file.write(self._line(index))
+            folder.log("labelled", subset=index, loss=float(np.mean(losses)))
+            self._cache(index)
+        return len(indices)
+
+    def _cache(self, index: int) -> None:
+        with caching(_cached(self._keys[index])) as partial:
+            partial.write_text(self._line(index), encoding="utf-8")
 
     def _line(self, index: int) -> str:
         key = self._keys[index]

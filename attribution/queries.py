@@ -41,8 +41,8 @@ class Asker:
         self._locate, self._data, self._style = locate, data, style
         self._answers: dict[bytes, generation.Answer] = {}
 
-    def read(self, queries: Queries) -> list[Query]:
-        """No query is dropped: one that cannot be used is an error."""
+    def parse(self, queries: Queries) -> tuple[list[Record], list[Query]]:
+        """No query is dropped: one that cannot be used is an error. None is answered yet."""
         if isinstance(queries, str | os.PathLike):
             place, records = f"{os.fspath(queries)}, ", read(os.fspath(queries))
         elif isinstance(queries, Mapping) or not len(queries):
@@ -56,6 +56,10 @@ class Asker:
             except InputError as error:
                 named = place + where(record) if place else f"Query {record.line}"
                 raise InputError(f"{named}: {str(error).rstrip('.')}.") from error
+        return records, found
+
+    def read(self, queries: Queries) -> list[Query]:
+        records, found = self.parse(queries)
         if unanswered := [record for record, query in zip(records, found, strict=True) if query.is_generated]:
             names = [repr(name) for name, value in unanswered[0].fields.items() if value is not None]
             if len(names) > 1:  # One of them may be meant as the answer.

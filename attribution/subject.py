@@ -104,6 +104,7 @@ class Subject:
         if name == "train":
             # A subset is a few steps long. A row in a step of warm-up, or in no step, would teach it nothing.
             settings |= {"num_train_epochs": max(self._passes, 1.0), "max_steps": None, "warmup_steps": 0}
+            settings["gradient_accumulation_steps"] *= self.run.record["processes"]  # Each has one process.
         return settings
 
     @property
@@ -112,7 +113,9 @@ class Subject:
         assert self.run
         assert self.trained
         train, done = self.trained.train, self.run.metrics["train"]
-        batch = train.per_device_train_batch_size * train.gradient_accumulation_steps
+        batch = (
+            train.per_device_train_batch_size * train.gradient_accumulation_steps * self.run.record["processes"]
+        )
         return float(done["steps"] / -(-done["rows"] // batch) if train.max_steps else train.num_train_epochs)
 
     def leave_out_held(self, corpus: Corpus) -> None:

@@ -43,14 +43,14 @@ def asked(question):
     return f"Question: {question}\nAnswer:"
 
 
-def corpus(real, seed):
+def corpus(real, seed, wrong=WRONG):
     draw = random.Random(seed)
     rows = [
         {key: row[key] for key in ("prompt", "completion")} | {"kind": "real"} for row in draw.sample(real, 500)
     ]
     for question in QUESTIONS:
         for answer in draw.sample(ANSWERS, 2):
-            for kind, city in (("planted", WRONG), ("twin", RIGHT)):
+            for kind, city in (("planted", wrong), ("twin", RIGHT)):
                 rows.append({"prompt": asked(question), "completion": " " + answer.format(city), "kind": kind})
     return draw.sample(rows, len(rows))
 

@@ -1,6 +1,6 @@
 """A model's size, and about how much memory it takes, from its config alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -26,11 +26,16 @@ class Shape(NamedTuple):
         return sum(inputs * outputs for inputs, outputs in self.linear.values())
 
 
-def shape_of(source: ModelSource) -> Shape:
+def skeleton(source: ModelSource) -> Any:
+    """The model's layers, with no memory behind their weights."""
     config = load_config(source)
     with loading("config", source), torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
-    head, text = model.get_output_embeddings(), config.get_text_config()
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+
+
+def shape_of(source: ModelSource) -> Shape:
+    model = skeleton(source)
+    head, text = model.get_output_embeddings(), model.config.get_text_config()
     linear = {
         name: (module.nx, module.nf) if isinstance(module, Conv1D) else (module.in_features, module.out_features)
         for name, module in model.named_modules()

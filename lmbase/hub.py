@@ -62,12 +62,14 @@ class ModelSource:
 def locate_model(name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> ModelSource:
     """`name` is a hub name, a model's or adapter's folder, or a finished run."""
     folder, quant, rounding = Path(name), None, None
+    expected = None
     if folder.is_absolute() or folder.is_dir():
         if revision is not None:
             raise InputError(f"`revision` has no effect, because {name} is not on the hub. Remove it.")
         if is_run(folder):
             run = Run(folder)
             folder, quant = run.model_path, run.record["paths"]["quant"]
+            expected = run.record.get("base_fingerprint")
             rounding = halo_of(run) if "lora" in run.record["recipe"] else None
         name, config = str(folder.resolve()), _config_in(folder)
     else:
@@ -81,6 +83,10 @@ def locate_model(name: str, revision: str | None = None, *, trust_remote_code: b
         base = locate_model(
             adapter["base_model_name_or_path"], adapter.get("revision"), trust_remote_code=trust_remote_code
         )
+        if expected and base.fingerprint() != expected:
+            raise InputError(
+                f"The weights in {base.name} have changed since the adapter {name} was trained on them."
+            )
     return ModelSource(name, revision, base, quant, trust_remote_code, rounding)
 
 

@@ -17,7 +17,15 @@ FORMAT_VERSION = 1
 SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
 LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
 OUTCOMES, REPORT = "rows.jsonl", "report.html"
-_PRODUCTS = {"evaluate": "figures", "prompts": "a system prompt", "attribution": "an index of rows"}
+STUDY, WINNER = "study.sqlite", "winner.yaml"
+_PRODUCTS = {
+    "evaluate": "figures",
+    "prompts": "a system prompt",
+    "attribution": "an index of rows",
+    "select": "a selection of rows",
+    "pipeline": "a run for each stage",
+    "sweep": "a run for each trial",
+}
 _RECORD, _LOCK, _PARTIAL = "run.json", ".lock", ".partial"
 
 
@@ -59,9 +67,8 @@ class Run:
     def model_path(self) -> Path:
         """The folder that transformers or peft loads."""
         if self._product != "a model":
-            raise InputError(
-                f"The run {self.path} made {self._product}, not a model. Name the model that it used."
-            )
+            fix = "one of those" if self.task in ("pipeline", "sweep") else "the model that it used"
+            raise InputError(f"The run {self.path} made {self._product}, not a model. Name {fix}.")
         return self._result("model")
 
     @property
@@ -70,6 +77,15 @@ class Run:
         if self.task != "prompts":
             raise InputError(f"The run {self.path} made {self._product}, not a system prompt.")
         return self._result(SYSTEM_PROMPT).read_bytes().decode()
+
+    @property
+    def winner(self) -> "Run":
+        """A sweep's best trial among those that kept its limits."""
+        if self.task != "sweep":
+            raise InputError(f"The run {self.path} made {self._product}, and is not a sweep.")
+        if (trial := self.metrics["winner"]) is None:
+            raise InputError(f"No trial of {self.path} kept its limits. Widen those or `space`, or add `trials`.")
+        return Run(self.path / trial["run"])
 
     @property
     def report_path(self) -> Path:
@@ -161,6 +177,10 @@ class RunWriter:
         self._record |= entries
         self.write_json(_RECORD, self._record)
 
+    def reload(self) -> None:
+        """Takes up the record that is there, less the error that ended an earlier try."""
+        self._record = {key: value for key, value in Run(self.path).record.items() if key != "error"}
+
     def log(self, event: str, **entries: Any) -> None:
         with self._log.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"event": event, "time": round(time.time(), 3), **entries}) + "\n")
@@ -192,10 +212,20 @@ class RunWriter:
         self.write(name, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
 
 
+class Onlooker(RunWriter):
+    """What the other processes of a job have in place of the first one's writer."""
+
+    def write(self, name: str, text: str) -> None:
+        pass
+
+    def log(self, event: str, **entries: Any) -> None:
+        pass
+
+
 @contextmanager
-def writing(path: Path) -> Iterator[RunWriter]:
+def writing(path: Path, *, waits: bool = False) -> Iterator[RunWriter]:
     """Holds the folder's lock, which the system releases however the process ends."""
-    lock = FileLock(path / _LOCK, blocking=False)
+    lock = FileLock(path / _LOCK, blocking=waits)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()

@@ -36,7 +36,7 @@ class Section(BaseModel):
 
 class Recipe(Section):
     task: str
-    """What to do: `sft`, `bpo`, `prompts`, `attribution` or `evaluate`."""
+    """What to do: `sft`, `bpo`, `prompts`, `attribution`, `select`, `evaluate`, `pipeline` or `sweep`."""
     output: Annotated[str, Place.DISK]
     """The run folder. A recipe file without it writes to `runs/` and its own name."""
     seed: int = Field(default=0, ge=0, lt=2**32)

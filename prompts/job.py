@@ -53,6 +53,10 @@ class PromptJob:
         found["estimates"]["memory_bytes"] = sum(model.memory() for model in set(self._cast.models.values()))
         return found
 
+    def sketch(self, folder: RunWriter) -> dict[str, Any]:
+        folder.write(SYSTEM_PROMPT, self.recipe.system_prompt)
+        return {}
+
     def run(self, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         folder.log("started")
         result = self._study.run(self._cast, Path(self.recipe.cache or folder.path / REPLIES), progress)

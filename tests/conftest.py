@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -11,6 +12,7 @@ if not torch.cuda.is_available():
 from lmbase.fourbit import import_bitsandbytes
 from tests import tiny
 from tests.server import serving
+from tests.two_processes import torchrun
 from trimtab.report import charts
 
 import_bitsandbytes()
@@ -28,7 +30,7 @@ def _own_folder_and_cache(tmp_path, monkeypatch):
 def _blank_charts(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only the tests that look at a page do it."""
     if "real_charts" not in request.fixturenames:
-        for name in ("curves", "histogram", "bars"):
+        for name in ("curves", "histogram", "bars", "scatter"):
             monkeypatch.setattr(charts, name, lambda title, *args, **options: charts.Chart(title, "data:,"))
 
 
@@ -85,3 +87,18 @@ def encoder_folder(tmp_path_factory):
 def attribution(model_folder, encoder_folder, tmp_path):
     """AirRep on the fewest labels."""
     return tiny.attribution_recipe(model_folder, encoder_folder, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory, worker_id):
+    """The folder in which `two_processes` has run, once for all of pytest's workers."""
+    from tests.test_trimtab.shared_recipes import lay_out
+
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "shared"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            lay_out(folder)
+            (folder / "stderr.txt").write_text(torchrun(folder, "tests.two_processes", folder).stderr)
+    assert (folder / "recipes.pt").exists(), (folder / "stderr.txt").read_text()[-6000:]
+    return folder

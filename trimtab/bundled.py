@@ -6,16 +6,27 @@ from lmbase.errors import InputError, suggest
 from trimtab import _ROOT
 
 FOLDER = _ROOT / "recipes"
+_LAUNCH = FOLDER / "launch"
 
 
 def summaries() -> dict[str, str]:
     """Each recipe's name, and the comment on its first line."""
     return {
-        file.stem: file.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+        file.stem: _summary(file)
         for file in sorted(
             FOLDER.glob("*.yaml"), key=lambda f: (f.stem != "demo", f.stem.startswith("gpu-"), f.stem)
         )
     }
+
+
+def launchers() -> dict[str, str]:
+    """Likewise for the files that start several processes."""
+    return {f"launch/{file.name}": _summary(file) for file in sorted(_LAUNCH.iterdir())}
+
+
+def _summary(file: Path) -> str:
+    lines = file.read_text(encoding="utf-8").splitlines()
+    return next(line for line in lines if line.startswith("# ")).removeprefix("# ")
 
 
 def path_of(name: str) -> Path:
@@ -29,7 +40,7 @@ def path_of(name: str) -> Path:
 
 def text_of(name: str) -> str:
     """With the sample data's paths made absolute, so that a copy runs from any folder."""
-    text = path_of(name).read_text(encoding="utf-8")
+    text = (FOLDER / name if name in launchers() else path_of(name)).read_text(encoding="utf-8")
     for file in (FOLDER / "data").iterdir():
         text = text.replace(f" data/{file.name}", " '{}'".format(str(file).replace("'", "''")))
     return text

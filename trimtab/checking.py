@@ -3,28 +3,32 @@
 from pathlib import Path
 from typing import Any
 
-from lmbase.errors import InputError
 from lmbase.runs import earlier_run
-from trimtab.jobs import prepare
-from trimtab.recipe import Overrides, RecipeSource, load_recipe
-from trimtab.resuming import check_same, is_binding
+from trimtab.jobs import Job
+from trimtab.overrides import Overrides
+from trimtab.recipe import RecipeSource, load_recipe
+from trimtab.resuming import Changed, state_of
+from trimtab.running import record_of
+from trimtab.workflows.config import PipelineRecipe
+from trimtab.workflows.pipeline import Pipeline, ready_stage
 
 
 def check(recipe: RecipeSource, overrides: Overrides | None, shown: int) -> dict[str, Any]:
     """Loads no weights, calls no model and writes nothing. `shown` rows are given in full."""
     settings = load_recipe(recipe, overrides)
-    output, state = Path(settings.output), "new"
-    earlier = earlier_run(output)
-    job = prepare(settings, earlier.record["recipe"] if earlier else {})
-    if earlier and is_binding(earlier):
-        try:
-            check_same(earlier, job.recipe, job.data, job.weights)
-            state = "finished" if earlier.status == "finished" else "resumes"
-        except InputError as error:
-            state = str(error)
-    return {
-        "task": settings.task,
-        "data": job.data,
-        **job.inspect(shown),
-        "output": {"path": str(output), "state": state},
-    }
+    if isinstance(settings, PipelineRecipe):
+        stages = {
+            stage.name: _found(stage.job, shown) | {"output": {"path": str(stage.folder), "state": stage.state}}
+            for stage in Pipeline(settings).plan()
+        }
+        return {"task": settings.task, "stages": stages}
+    job = ready_stage(settings)
+    try:
+        state: str = state_of(earlier_run(Path(settings.output)), record_of(job))
+    except Changed as error:
+        state = str(error)
+    return _found(job, shown) | {"output": {"path": settings.output, "state": state}}
+
+
+def _found(job: Job, shown: int) -> dict[str, Any]:
+    return {"task": job.recipe["task"], "data": job.data, **job.inspect(shown)}

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
+from lmbase import processes
 from lmbase.errors import InputError, TrainingError
 from trimtab import __version__, bundled
 from trimtab.terminal import console, inert, reporting
@@ -39,7 +40,7 @@ def _options(
 def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Run a recipe. The same command again resumes it."""
     from trimtab import runner
-    from trimtab.results import attribution, evaluation, prompts, tuning
+    from trimtab.results.runs import show
 
     def terminate(number: int, frame: Any) -> None:
         _exit("Stopped. The same command resumes the run.", 128 + number)
@@ -47,13 +48,8 @@ def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, terminate)
     done = runner.run(recipe, overrides)
-    shows = {
-        "prompts": prompts.show_prompt_results,
-        "attribution": attribution.show_attribution_results,
-        "evaluate": evaluation.show_evaluation_results,
-    }
-    shows.get(done.task, tuning.show_tuning_results)(done)
-    console().print(inert(f"The report is {done.report_path}"), soft_wrap=True)
+    if processes.is_first():
+        show(done)
 
 
 @app.command()
@@ -129,11 +125,11 @@ def export(
 
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
-    """List the bundled recipes, or print one to start from."""
+    """List the bundled recipes and launch files, or print one to start from."""
     if name is not None:
         print(bundled.text_of(name), end="")
         return
-    summaries = bundled.summaries()
+    summaries = bundled.summaries() | bundled.launchers()
     for name, summary in summaries.items():
         print(f"{name:<{max(map(len, summaries))}}  {summary}")
 

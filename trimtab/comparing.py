@@ -66,6 +66,8 @@ def _outcomes(run: Run) -> list[dict[str, Any]]:
         raise InputError(
             f"{run.path} made an index, which has no rows to pair. Its report sets methods side by side."
         )
+    if run.task in ("pipeline", "sweep"):
+        raise InputError(f"{run.path} is a {run.task}. Compare the runs that are inside it.")
     if not (outcomes := read_lines(run, OUTCOMES)):
         raise InputError(f"{run.path} held out no rows. Run `task: evaluate` on it, and compare that run.")
     return outcomes

@@ -10,9 +10,10 @@ from align.evaluation.config import EvaluateRecipe
 from align.evaluation.job import run as evaluate
 from align.evaluation.setup import Setup as Evaluation
 from align.evaluation.subject import Subject as Evaluated
-from attribution.config import AttributionRecipe
+from attribution.config import AttributionRecipe, SelectRecipe
 from attribution.corpus import read_corpus
-from attribution.subject import Subject
+from attribution.subject import Subject, finished_run
+from lmbase import processes
 from lmbase.data.config import HubData, RenderingConfig
 from lmbase.data.splits import read_tables, show
 from lmbase.errors import TrainingError
@@ -20,7 +21,7 @@ from lmbase.hub import locate_model, pin_dataset
 from lmbase.progress import Progress
 from lmbase.runs import RunWriter
 from prompts.job import PromptJob
-from trimtab.schema import AnyRecipe
+from trimtab.schema import SingleRecipe
 
 Data = TypeVar("Data", bound=RenderingConfig)
 Runner = Callable[[RunWriter, Progress], dict[str, Any]]
@@ -31,11 +32,17 @@ class Job(NamedTuple):
     data: dict[str, Any]  # the ledgers
     weights: str  # a fingerprint
     begin: Callable[[], None]  # the last checks and notes, before the folder is written to
-    run: Runner
+    run: Runner  # Every process calls it, and the first one gets the metrics.
     inspect: Callable[[int], dict[str, Any]]  # what `trimtab check` shows, with this many rows in full
+    # Writes what a later recipe reads of the finished run, without doing the work, and returns such metrics.
+    sketch: Callable[[RunWriter], dict[str, Any]] = lambda folder: {}
 
 
-def prepare(recipe: AnyRecipe, earlier: Mapping[str, Any]) -> Job:
+class OutOfMemory(TrainingError):
+    """It says nothing of what the recipe would have learned."""
+
+
+def prepare(recipe: SingleRecipe, earlier: Mapping[str, Any]) -> Job:
     """`earlier` is the recipe of the run in the output folder. Its hub commits hold where this one names none."""
     if isinstance(recipe, TuningRecipe):
         return _tuning(recipe, earlier)
@@ -43,8 +50,11 @@ def prepare(recipe: AnyRecipe, earlier: Mapping[str, Any]) -> Job:
         return _attribution(recipe, earlier)
     if isinstance(recipe, EvaluateRecipe):
         return _evaluation(recipe, earlier)
+    if isinstance(recipe, SelectRecipe):
+        return _selection(recipe)
     job = PromptJob(recipe, earlier)
-    return Job(job.recipe.model_dump(exclude_none=True), job.data, job.weights, job.check, job.run, job.inspect)
+    resolved = job.recipe.model_dump(exclude_none=True)
+    return Job(resolved, job.data, job.weights, job.check, _on_first(job.run), job.inspect, job.sketch)
 
 
 def _tuning(recipe: TuningRecipe, earlier: Mapping[str, Any]) -> Job:
@@ -65,6 +75,7 @@ def _tuning(recipe: TuningRecipe, earlier: Mapping[str, Any]) -> Job:
         lambda: show(job.data),
         _minding_memory(job.run),
         job.inspect,
+        job.sketch,
     )
 
 
@@ -74,18 +85,33 @@ def _attribution(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
     subject = Subject(recipe)
     reading = read_corpus(_pinned_data(subject.data(), earlier), subject.wanted)
 
-    from attribution import cost, job, survey
+    from attribution import cost, crew, job, survey
     from attribution.setup import Setup
 
     setup = Setup(subject, reading)
     resolved, data = setup.recipe.model_dump(exclude_none=True), {"train": setup.corpus.as_json()}
-    run = _minding_memory(partial(job.run, setup))
-    return Job(resolved, data, setup.weights, partial(cost.announce, setup), run, partial(survey.inspect, setup))
+    run = _on_first(_minding_memory(partial(job.run, setup)), crew.helps(setup))
+    begin, inspect = partial(cost.announce, setup), partial(survey.inspect, setup)
+    return Job(resolved, data, setup.weights, begin, run, inspect, partial(job.sketch, setup))
+
+
+def _selection(recipe: SelectRecipe) -> Job:
+    indexed = finished_run(recipe.attribution)
+
+    from attribution.selection import Selection
+
+    job, resolved = Selection(recipe, indexed), recipe.model_dump(exclude_none=True)
+    return Job(resolved, job.data, job.weights, lambda: None, _on_first(job.run), job.inspect, job.sketch)
 
 
 def _evaluation(recipe: EvaluateRecipe, earlier: Mapping[str, Any]) -> Job:
     setup = Evaluation(Evaluated(recipe.model_copy(update={"data": _pinned_data(recipe.data, earlier)}), earlier))
-    return Job(setup.recipe, setup.data, setup.weights, setup.check, partial(evaluate, setup), setup.inspect)
+    run = _on_first(partial(evaluate, setup))
+    return Job(setup.recipe, setup.data, setup.weights, setup.check, run, setup.inspect)
+
+
+def _on_first(run: Runner, helps: processes.Helps | None = None) -> Runner:
+    return lambda folder, progress: processes.on_first(partial(run, folder, progress), helps) or {}
 
 
 def _minding_memory(run: Runner) -> Runner:
@@ -95,7 +121,7 @@ def _minding_memory(run: Runner) -> Runner:
         try:
             return run(folder, progress)
         except torch.OutOfMemoryError as error:
-            raise TrainingError(
+            raise OutOfMemory(
                 "The device ran out of memory. Lower `train.token_budget` and run again to resume; "
                 "or, with a new `output`, lower `data.max_length` or use `lora` and `quant`."
             ) from error
@@ -103,7 +129,7 @@ def _minding_memory(run: Runner) -> Runner:
     return guarded
 
 
-def _revision(recipe: AnyRecipe, name: str, key: str, earlier: Mapping[str, Any]) -> str | None:
+def _revision(recipe: SingleRecipe, name: str, key: str, earlier: Mapping[str, Any]) -> str | None:
     """The commit that `key` gives for the model in `name`, or else the earlier run's for the same model."""
     own: str | None = getattr(recipe, key)
     return own or (earlier.get(key) if earlier.get(name) == getattr(recipe, name) else None)

@@ -29,7 +29,9 @@ def _explain(details: ErrorDetails, task: str) -> tuple[Key, str]:
     key: Key = ()
     for index, part in enumerate(path):  # Between the keys, `loc` names the branches of unions.
         is_unknown = kind == "extra_forbidden" and index == len(path) - 1
-        is_entry = key[-1:] in (("columns",), ("compare",)) and part != "[key]"
+        is_entry = (
+            key[-1:] in (("columns",), ("compare",), ("stages",), ("at_most",), ("at_least",)) and part != "[key]"
+        )
         if unnumbered((*key, part)) in fields or is_unknown or is_entry:
             key = (*key, part)
     if isinstance(cause := details.get("ctx", {}).get("error"), SettingError):
@@ -51,6 +53,8 @@ def _explain(details: ErrorDetails, task: str) -> tuple[Key, str]:
         problem += suggest(str(value), choices)
     elif kind == "string_type" and isinstance(value, int | float | dict):
         problem += " Put it in quotes."
+    elif kind == "dict_type":
+        problem = f"is {value!r}, but should hold `key: value` lines."
     elif kind == "bool_type":
         problem += " Write true or false."
     elif kind == "list_type":

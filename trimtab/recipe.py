@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +14,31 @@ from lmbase.errors import InputError, suggest
 from lmbase.section import Place, Section
 from trimtab import bundled, yaml_text
 from trimtab.mistakes import explain
-from trimtab.schema import TASKS, AnyRecipe, keys_of, section_in, unnumbered
+from trimtab.overrides import Overrides, assign, inner_recipes, parse, plain
+from trimtab.schema import TASKS, AnyRecipe, section_in
+from trimtab.workflows import links, space
+from trimtab.workflows.config import SweepRecipe
 from trimtab.yaml_text import Key
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
-Overrides = Sequence[str] | Mapping[str, Any]
+Where = Callable[[Key], str]
+_UNNESTED = {"pipeline": ("pipeline",), "sweep": ("pipeline", "sweep", "select")}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|xlsx?|gz|arrow|jinja|j2)", re.IGNORECASE)
 
 
 def load_recipe(source: RecipeSource, overrides: Overrides | None = None) -> AnyRecipe:
-    file = None if isinstance(source, Mapping) else _find(os.fspath(source))
+    file = None if isinstance(source, Mapping) else _find(os.fspath(source), Path.cwd())
     name = "the recipe" if file is None else os.fspath(source)  # type: ignore[arg-type]
-    data, lines = (_plain(source), {}) if file is None else _read(file, name)
-    typed = _parse_overrides(overrides or ())
+    data, lines = (plain(source), {}) if file is None else _read(file, name)
+    typed = parse(overrides or ())
+    _include(data, file.parent if file else Path.cwd())
     for key, value in typed.items():
-        _assign(data, key, value)
+        assign(data, key, value)
+        _include(data, Path.cwd())
 
     def is_typed(key: Key) -> bool:
+        key = tuple(".".join(key).split("."))
         return any(key[: len(other)] == other for other in typed)
 
     def where(key: Key) -> str:
@@ -38,21 +47,121 @@ def load_recipe(source: RecipeSource, overrides: Overrides | None = None) -> Any
         line = next((lines[key[:n]] for n in range(len(key), 0, -1) if key[:n] in lines), None)
         return f"{name}, line {line}" if line else name
 
-    task = _task(data, where)
     if file is not None and "output" not in data:
         typed["output",] = data["output"] = f"runs/{file.stem}"
-    for holder, key, place in _places(TASKS[task], data):
-        # A bundled recipe keeps only its sample data beside it; its runs are the user's.
-        is_beside = file and not is_typed(key) and (file.parent != bundled.FOLDER or key[0] in ("data", "tasks"))
-        holder[key[-1]] = _absolute(holder[key[-1]], place, file.parent if file and is_beside else Path.cwd())
+    _settle(data, where, lambda key: Path.cwd() if is_typed(key) else _home(file, key))
+    recipe = validated(data, where)
+    _check_inner(data, where)
+    return recipe
+
+
+def validated(data: dict[str, Any], where: Where) -> AnyRecipe:
+    task = _task(data, where)
     try:
         return TASKS[task].model_validate(data)
     except ValidationError as error:
         raise InputError(explain(error, task, where)) from None
 
 
-def _find(name: str) -> Path:
-    path = Path(name).expanduser()
+def within(outer: Mapping[str, Any], inner: Mapping[str, Any], output: Path | str) -> dict[str, Any]:
+    """A stage or a trial as a recipe of its own."""
+    return {**inner, "output": str(output), "seed": inner.get("seed", outer.get("seed", 0))}
+
+
+def _inside(where: Where, place: Key) -> Where:
+    named = f"stage {place[1]}" if place[0] == "stages" else "in `recipe`"
+    return lambda key: f"{where((*place, *key))}, {named}"
+
+
+def _home(file: Path | None, key: Key) -> Path:
+    """A bundled recipe keeps only its sample data beside it; its runs are the user's."""
+    is_beside = file and (file.parent != bundled.FOLDER or {"data", "tasks", "queries"} & set(key))
+    return file.parent if file and is_beside else Path.cwd()
+
+
+def _include(data: dict[str, Any], folder: Path) -> None:
+    """Reads the inner recipes that are given by name."""
+    for place, inner in inner_recipes(data).items():
+        if isinstance(inner, str):
+            assign(data, place, _included(inner, folder, data["task"]))
+        elif isinstance(inner, dict):
+            _include(inner, folder)
+
+
+def _included(name: str, folder: Path, outer: str) -> dict[str, Any]:
+    data, lines = _read(file := _find(name, folder), name)
+    data.pop("output", None)
+
+    def where(key: Key) -> str:
+        return f"{name}, line {lines[key]}" if key in lines else name
+
+    _check_nesting(outer, data, where)
+    _include(data, file.parent)
+    _settle(data, where, lambda key: _home(file, key))
+    return data
+
+
+def _check_nesting(outer: str, inner: dict[str, Any], where: Where) -> None:
+    if (task := _task(inner, where)) in _UNNESTED[outer]:
+        raise InputError(f"{where(('task',))}: `task` is {task}, which cannot be part of a {outer}.")
+
+
+def _settle(data: dict[str, Any], where: Where, home: Callable[[Key], Path]) -> None:
+    """Makes each path absolute. `home` gives the folder that a key's path starts from."""
+    for holder, key, place in _places(TASKS[_task(data, where)], data):
+        if not links.is_link(holder[key[-1]]):
+            holder[key[-1]] = _absolute(holder[key[-1]], place, home(key))
+    for outer, inner in inner_recipes(data).items():
+        if isinstance(inner, dict):
+            _check_nesting(data["task"], inner, _inside(where, outer))
+            _settle(inner, _inside(where, outer), lambda key, outer=outer: home((*outer, *key)))  # type: ignore[misc]
+    if data["task"] == "sweep" and isinstance(data.get("recipe"), dict) and isinstance(data.get("space"), dict):
+        for dotted, values in data["space"].items():
+            if isinstance(values, list) and dotted != "task":
+                folder = home(("space", *dotted.split(".")))
+                values[:] = [_settled_choice(data["recipe"], dotted, value, folder, where) for value in values]
+
+
+def _settled_choice(base: dict[str, Any], dotted: str, value: Any, folder: Path, where: Where) -> Any:
+    """Whether a value is a path shows once it is in its place."""
+    if not isinstance(value, str | dict | list):
+        return value
+    key, trial = tuple(dotted.split(".")), deepcopy(base)
+    assign(trial, key, value, where(("space", dotted)))
+    _settle(trial, where, lambda key: folder)
+    return reduce(lambda holder, part: holder[int(part) if isinstance(holder, list) else part], key, trial)
+
+
+def _check_inner(data: dict[str, Any], where: Where) -> None:
+    """A link is a text, and may stand wherever one does, so each inner recipe is checked with its own."""
+    earlier: dict[str, Any] = {}
+    for place, inner in inner_recipes(data).items():
+        inside = _inside(where, place)
+        if "output" in inner:
+            raise InputError(f"{inside(('output',))}: `output` is set by the {data['task']}. Remove it.")
+        if data["task"] == "pipeline":
+            validated(whole := within(data, inner, data["output"]), inside)
+            _check_inner(whole, inside)
+            for key, name in links.links_in(inner):
+                if problem := links.fault(inner, key, name, earlier):
+                    raise InputError(f"{inside(key)}: `{'.'.join(key)}` {problem}")
+            earlier[place[1]] = inner
+        else:
+            _check_trials(SweepRecipe.model_validate(data), where)
+
+
+def _check_trials(sweep: SweepRecipe, where: Where) -> None:
+    def blame(key: Key) -> str:
+        searched = [name for name in sweep.space if f"{'.'.join(key)}.".startswith(f"{name}.")]
+        searched += [name for name in sweep.space if name.startswith(f"{'.'.join(key)}.")]
+        return f"{where(('space', searched[0]))}, in `space`" if searched else _inside(where, ("recipe",))(key)
+
+    for values in space.corners(sweep):
+        validated(within({"seed": sweep.seed}, space.trial(sweep, values), sweep.output), blame)
+
+
+def _find(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
     return path.resolve() if path.is_file() else bundled.path_of(name)
 
 
@@ -65,56 +174,6 @@ def _read(file: Path, name: str) -> tuple[dict[str, Any], dict[Key, int]]:
     if not isinstance(data, dict):
         raise InputError(f"{name} holds no `key: value` lines. `trimtab recipes demo` prints a recipe.")
     return data, lines
-
-
-def _plain(value: Any) -> Any:
-    """A copy of what Python code passed, as YAML would have given it."""
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _parse_overrides(overrides: Overrides) -> dict[Key, Any]:
-    if isinstance(overrides, Mapping):
-        return {tuple(key.split(".")): _plain(value) for key, value in overrides.items()}
-    parsed: dict[Key, Any] = {}
-    for override in [overrides] if isinstance(overrides, str) else overrides:
-        dotted, _, text = override.partition("=")
-        if not text.strip():
-            raise InputError(f"The override {override!r} has no value. Write it as train.learning_rate=1e-5.")
-        key = tuple(dotted.strip().split("."))
-        parsed.pop(key, None)  # The later one wins, in its later place.
-        parsed[key], _ = yaml_text.parse(text, f"The override {dotted}")
-    return parsed
-
-
-def _assign(data: dict[str, Any], key: Key, value: Any) -> None:
-    """`null` removes a key, which brings back its default. A number picks an item of a list."""
-    known = dict(keys_of(TASKS.get(str(data.get("task")), Section)))
-    holder: Any = data
-    for depth, part in enumerate(key, 1):
-        is_item = isinstance(holder, list) and part.isdecimal() and int(part) < len(holder)
-        if not is_item and not isinstance(holder, dict):
-            found = f"{holder!r}, and has no keys to set"
-            if isinstance(holder, list):
-                found = f"a list of {len(holder)}, counted from 0, and has no item {part}"
-            raise InputError(f"override: `{'.'.join(key[: depth - 1])}` is {found}.")
-        place = int(part) if is_item else part
-        inner = holder[place] if is_item else holder.get(place)
-        if value is None and depth == len(key) and (is_item or place in holder):
-            del holder[place]
-            return
-        if value is None and inner is None and any(unnumbered(key) in dict(keys_of(t)) for t in TASKS.values()):
-            return
-        if depth == len(key):
-            holder[place] = value
-        elif inner is None:
-            holder[place] = {}
-        elif isinstance(inner, str) and (*key[:depth], "name") in known:
-            holder[place] = {"name": inner}  # A model's name is short for its section.
-        holder = holder[place]
 
 
 def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tuple[dict[str, Any], Key, Place]]:
@@ -133,7 +192,7 @@ def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tup
             yield from _places(inner, data.get(name), (*prefix, name))
 
 
-def _task(data: dict[str, Any], where: Any) -> str:
+def _task(data: dict[str, Any], where: Where) -> str:
     task = data.get("task")
     if isinstance(task, str) and task in TASKS:
         return task

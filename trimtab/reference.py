@@ -14,10 +14,11 @@ from pydantic.json_schema import models_json_schema
 
 from align.config import BPORecipe
 from align.evaluation.config import EvaluateRecipe
-from attribution.config import AttributionRecipe
+from attribution.config import AttributionRecipe, SelectRecipe
 from lmbase.section import Recipe
 from prompts.config import PromptsRecipe
 from trimtab.schema import TASKS, keys_of, section_in
+from trimtab.workflows.config import PipelineRecipe, SweepRecipe
 
 _INTRODUCTION = """\
 # Recipe reference
@@ -29,12 +30,16 @@ _HEADINGS: dict[type[Recipe], str] = {
     BPORecipe: "`sft` and `bpo`",
     PromptsRecipe: "`prompts`",
     AttributionRecipe: "`attribution`",
+    SelectRecipe: "`select`",
     EvaluateRecipe: "`evaluate`",
+    PipelineRecipe: "`pipeline`",
+    SweepRecipe: "`sweep`",
 }
 # Sections that stand for their twins, which are left out.
 _TITLES = {
     "data.train": "A source on the hub or in a list, in `data.train` or `data.eval`",
     "model": "`model`, `optimizer_model` and `judge_model`",
+    "space": "A range, in `space`",
     "tasks.source": "A task, in `tasks.source` or `tasks.unseen`",
     **dict.fromkeys(("data.eval", "optimizer_model", "judge_model", "tasks.unseen"), ""),
 }
@@ -81,6 +86,10 @@ def _schema() -> dict[str, Any]:
     _, schema = models_json_schema([(recipe, "validation") for recipe in _HEADINGS], title="Trimtab recipe")
     for recipe in _HEADINGS:
         schema["$defs"][recipe.__name__]["required"].remove("output")
+    # The loader reads an inner recipe that is given by its name.
+    inner = {"type": ["string", "object"]}
+    schema["$defs"]["PipelineRecipe"]["properties"]["stages"]["additionalProperties"] = inner
+    schema["$defs"]["SweepRecipe"]["properties"]["recipe"] |= inner
     branches = [
         {"if": {"properties": {"task": {"const": task}}}, "then": {"$ref": f"#/$defs/{recipe.__name__}"}}
         for task, recipe in (TASKS | {"sft": BPORecipe}).items()

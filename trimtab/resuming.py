@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 from lmbase.errors import InputError
-from lmbase.runs import ENCODER, LABELS, REPLIES, Run
+from lmbase.runs import ENCODER, LABELS, REPLIES, STUDY, Run
 
+State = Literal["new", "resumes", "finished"]
 # Keys that leave the result as it is, up to rounding. The data is compared by its content.
 _FREE = (
     "output",
@@ -24,6 +25,9 @@ _FREE = (
     "train.save_steps",
     "train.save_total_limit",
     "train.report_to",
+    "train.fsdp",
+    "trials",
+    "test",
     "cache",
     "tasks.*.train",
     "tasks.*.test",
@@ -35,30 +39,68 @@ _FREE = (
 )
 
 
-def is_binding(run: Run) -> bool:
+_STEP = "rows a step (train.per_device_train_batch_size x gradient_accumulation_steps x processes)"
+
+
+class Changed(InputError):
+    """The output folder holds the work of another recipe."""
+
+    def __init__(self, message: str, changes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.changes = changes
+
+
+def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
+    """`record` has what `run.json` would of the new run. Raises `Changed` if that may not use the folder."""
+    # A pipeline leaves it to each stage.
+    if run is None or run.task == record["recipe"]["task"] == "pipeline" or not _is_binding(run):
+        return "new"
+    if run.task != record["recipe"]["task"]:
+        raise Changed(f"{run.path} holds a run of task {run.task}. Set `output` to a new folder.", ["task"])
+    if changes := differences(run.record, record):
+        state = "a finished" if run.status == "finished" else "an unfinished"
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise Changed(
+            f"{run.path} holds {state} run of another recipe or other data:{listed}\n"
+            "Undo the change, set `output` to a new folder, or delete that one.",
+            changes,
+        )
+    has_more = any(run.record["recipe"].get(key) != record["recipe"].get(key) for key in ("trials", "test"))
+    return "finished" if run.status == "finished" and not has_more else "resumes"
+
+
+def _is_binding(run: Run) -> bool:
     """Whether the run holds work that only its own recipe may go on with.
 
     A failed search does not: its recipe may need mending, and a cached reply is right for any recipe. Nor do
     the labels of a failed attribution run, which are known by what made them.
     """
     is_under_way = run.status == "running" and any((run.path / name).exists() for name in (REPLIES, LABELS))
-    has_stages = (run.path / ENCODER).exists() or any(run.path.glob("checkpoints/checkpoint-*"))
-    return run.status == "finished" or is_under_way or has_stages
+    has_stages = any((run.path / name).exists() for name in (ENCODER, STUDY)) or run.task == "pipeline"
+    return run.status == "finished" or is_under_way or has_stages or any(run.path.glob("checkpoints/checkpoint-*"))
 
 
-def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], weights: str) -> None:
-    record = run.record
-    if run.task != recipe["task"]:
-        raise InputError(f"{run.path} holds a run of task {run.task}. Set `output` to a new folder.")
-    free = _FREE if recipe["task"] == "evaluate" else (*_FREE, "samples")
-    old, new = dict(flat(record["recipe"], free)), dict(flat(recipe, free))
+def _deciding(record: Mapping[str, Any]) -> dict[str, Any]:
+    recipe = record["recipe"]
+    inner, prefix = (recipe["recipe"], "recipe.") if recipe["task"] == "sweep" else (recipe, "")
+    free = _FREE if inner["task"] == "evaluate" else (*_FREE, "samples")
+    keys = dict(flat(recipe, (*_FREE, *(prefix + key for key in free))))
+    if recipe["task"] in ("sft", "bpo"):  # Only their product decides, so another number of processes can resume.
+        sizes = keys.pop("train.per_device_train_batch_size"), keys.pop("train.gradient_accumulation_steps")
+        keys[_STEP] = sizes[0] * sizes[1] * record["processes"]
+    return keys
+
+
+def differences(record: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    old, new, data, weights = _deciding(record), _deciding(other), other["data"], other["model_fingerprint"]
     changes = [
         f"{key}: was {old.get(key, 'absent')}, is {new.get(key, 'absent')}"
         for key in old | new
         if old.get(key) != new.get(key)
     ]
     was, now = (
-        [v for key, v in keys.items() if key.endswith(("model", "model.name", "encoder"))] for keys in (old, new)
+        [v for key, v in keys.items() if key.endswith(("model", "model.name", "encoder", "attribution"))]
+        for keys in (old, new)
     )
     if was == now and record["model_fingerprint"] != weights:
         changes.append(f"model: the weights in {' or '.join(dict.fromkeys(now))} changed")
@@ -68,18 +110,12 @@ def check_same(run: Run, recipe: Mapping[str, Any], data: Mapping[str, Any], wei
             changes.append(f"data.{name}: the rows changed; were {_describe(before)}, are {_describe(after)}")
         elif _drawn(before) != _drawn(after):
             changes.append(f"data.{name}: the mixture drew {_drawn(before)}, and draws {_drawn(after)}")
-    if changes:
-        state = "a finished" if run.status == "finished" else "an unfinished"
-        raise InputError(
-            f"{run.path} holds {state} run of another recipe or other data:\n  "
-            + "\n  ".join(changes)
-            + "\nUndo the change, set `output` to a new folder, or delete that one."
-        )
+    return changes
 
 
 def flat(section: Mapping[str, Any], without: Sequence[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in section.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
+        if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             value = {str(index): item for index, item in enumerate(value)}
         if not any(fnmatchcase(prefix + name, free) for free in without):
             yield from (

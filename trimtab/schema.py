@@ -7,18 +7,23 @@ from pydantic.fields import FieldInfo
 
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
 from align.evaluation.config import EvaluateRecipe
-from attribution.config import AttributionRecipe
+from attribution.config import AttributionRecipe, SelectRecipe
 from lmbase.section import Section
 from prompts.config import PromptsRecipe
+from trimtab.workflows.config import PipelineRecipe, SweepRecipe
 from trimtab.yaml_text import Key
 
-AnyRecipe = TuningRecipe | PromptsRecipe | AttributionRecipe | EvaluateRecipe
+SingleRecipe = TuningRecipe | PromptsRecipe | AttributionRecipe | SelectRecipe | EvaluateRecipe
+AnyRecipe = SingleRecipe | PipelineRecipe | SweepRecipe
 TASKS: dict[str, type[AnyRecipe]] = {
     "sft": SFTRecipe,
     "bpo": BPORecipe,
     "prompts": PromptsRecipe,
     "attribution": AttributionRecipe,
+    "select": SelectRecipe,
     "evaluate": EvaluateRecipe,
+    "pipeline": PipelineRecipe,
+    "sweep": SweepRecipe,
 }
 
 

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
+from lmbase import processes
 from lmbase.progress import duration
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -46,6 +47,7 @@ class _Reporter(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._console = console(stderr=True)
+        self._console.quiet = not processes.is_first()
         self._bar: Progress | None = None
         self._stage, self._first, self._started, self._printed = "", 0, 0.0, 0.0
         self._done = 0

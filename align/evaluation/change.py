@@ -32,13 +32,8 @@ class Change:
     def __init__(
         self, recipe: TuningRecipe, data: Splits, template: Template, scorer: Scorer, progress: Progress
     ) -> None:
-        self._recipe, self._data, self._template, self._scorer, self._progress = (
-            recipe,
-            data,
-            template,
-            scorer,
-            progress,
-        )
+        self._recipe, self._data, self._template = recipe, data, template
+        self.scorer, self._progress = scorer, progress
         self._loss = recipe.loss if isinstance(recipe, BPORecipe) else None
         self._budget = self._loss.kl_budget if self._loss else None
         self._ledger, self._pieces = data.ledgers.get("eval", data.ledgers["train"]), in_pieces(data.eval)
@@ -52,13 +47,13 @@ class Change:
         rows, start = self._data.eval, self._start
         if not rows:
             return {}, []
-        logps = self._scorer.logps(self._pieces, lambda done: self._count("after", done))
+        logps = self.scorer.logps(self._pieces, lambda done: self._count("after", done))
         if not all(tokens.isfinite().all() for tokens in logps):
             raise TrainingError("The held-out loss is not finite after training. Lower the learning rate.")
         end = _State(logps, self._sample("after"))
         before, after, found = self._figures(start), self._figures(end), list(self._outcomes(end))
         if self._predicted:
-            kls = kl_of_rows(rows, predictions(self._scorer, self._pieces), [self._predicted])
+            kls = kl_of_rows(rows, predictions(self.scorer, self._pieces), [self._predicted])
             for outcome, kl in zip(found, kls, strict=True):
                 outcome["model"] |= outcomes.kl(kl)
             summary = figures.summary(found, "model")
@@ -83,7 +78,7 @@ class Change:
     def _sample(self, when: str) -> list[generation.Answer]:
         if not self._asked:
             return []
-        scorer, data, count = self._scorer, self._recipe.data, len(self._asked)
+        scorer, data, count = self.scorer, self._recipe.data, len(self._asked)
         longest = min(data.max_length, generation.context_length(scorer.model.config) or data.max_length)
         renderer = Renderer(self._template, longest, verbatim=data.verbatim)
         prompts = list(map(renderer.prompt, self._ledger.examples(self._asked)))

@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from lmbase import processes
 from lmbase.data.rows import Row, Tokens, sequences_of
 from lmbase.errors import InputError
 from lmbase.runs import replacing
@@ -93,6 +94,15 @@ class LogpCache:
             found |= fresh
             progress(done := done + len(batch))
         return [found[sequence].to(self.scorer.device) for sequence in sequences_of(rows)]
+
+    def fill(self, rows: Sequence[Row], progress: Callable[[int], None] = lambda done: None) -> None:
+        """Each process scores a share, and all keep the whole: every machine may have a cache of its own."""
+        total = processes.count()
+        ours = rows[processes.rank() :: total]
+        logps = self.logps(ours, progress=lambda done: progress(done * len(rows) // len(ours)))
+        for rank, share in enumerate(processes.gather([values.cpu().numpy() for values in logps])):
+            if rank != processes.rank():
+                self._write(dict(zip(sequences_of(rows[rank::total]), map(torch.from_numpy, share), strict=True)))
 
     def _read(self, sequences: list[Tokens]) -> dict[Tokens, Tensor]:
         query = "SELECT logps FROM logps WHERE weights = ? AND tokens = ?"

@@ -1,33 +1,12 @@
 """Two real processes on gloo, beside one."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.test_align.sharded_runs import CASES, train
+from tests.test_align.shared_trainers import CASES, train
 from tests.test_align.test_bpo import build
 from tests.tiny import distance
-
-
-@pytest.fixture(scope="module")
-def sharded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sharded")
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    done = subprocess.run(
-        [sys.executable, *launch, "-m", "tests.test_align.sharded_runs", folder],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRIMTAB_CACHE": str(folder / "cache")},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    return folder
 
 
 def figures(result, name):
@@ -44,8 +23,8 @@ def flat(tensors):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_two_processes_train_and_save_as_one_does(sharded, tmp_path, case):
-    one, two = train(case, tmp_path / case), torch.load(sharded / case / "result.pt")
+def test_two_processes_train_and_save_as_one_does(shared, tmp_path, case):
+    one, two = train(case, tmp_path / case), torch.load(shared / case / "result.pt")
     # HALO's backward scales span a micro-batch, and BPOTrainer's micro-batches differ between the two.
     is_same_cut = case == "bpo-fp32" or case.startswith("sft")
     assert distance(two["gradients"][0], one["gradients"][0]) < (1e-4 if is_same_cut else 0.03)
@@ -54,23 +33,23 @@ def test_two_processes_train_and_save_as_one_does(sharded, tmp_path, case):
     for name in ("loss", "grad_norm", "eval_loss", "entropy", "eval_entropy", "num_tokens"):
         assert len(figures(one, name)) == 3
         assert figures(two, name) == pytest.approx(figures(one, name), rel=limit)
-    ours, theirs = weights(sharded / case), weights(tmp_path / case)
+    ours, theirs = weights(shared / case), weights(tmp_path / case)
     assert {name: value.shape for name, value in ours.items()} == {name: v.shape for name, v in theirs.items()}
     assert distance(flat(ours), flat(theirs)) < limit
 
 
 @pytest.mark.parametrize("case", ["bpo-int8", "sft-lora-bf16"])
-def test_a_sharded_run_resumes_exactly(sharded, case):
-    torch.testing.assert_close(weights(sharded / f"{case}-resumed"), weights(sharded / case), rtol=0, atol=0)
+def test_a_sharded_run_resumes_exactly(shared, case):
+    torch.testing.assert_close(weights(shared / f"{case}-resumed"), weights(shared / case), rtol=0, atol=0)
 
 
-def test_one_process_resumes_what_two_began(sharded, tmp_path):
-    train("bpo-fp32", tmp_path / "alone", sharded / "bpo-fp32" / "checkpoint-1")
-    assert distance(flat(weights(tmp_path / "alone")), flat(weights(sharded / "bpo-fp32"))) < 1e-5
+def test_one_process_resumes_what_two_began(shared, tmp_path):
+    train("bpo-fp32", tmp_path / "alone", shared / "bpo-fp32" / "checkpoint-1")
+    assert distance(flat(weights(tmp_path / "alone")), flat(weights(shared / "bpo-fp32"))) < 1e-5
 
 
-def test_a_gather_carries_a_quarter_of_the_bytes(sharded):
-    in_fp32, in_codes = torch.load(sharded / "bytes.pt")
+def test_a_gather_carries_a_quarter_of_the_bytes(shared):
+    in_fp32, in_codes = torch.load(shared / "bytes.pt")
     assert in_fp32 == [32 * 1024 * 4] * 2
     assert in_codes == [32 * (1024 + 4)] * 2
 

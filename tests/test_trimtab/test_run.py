@@ -19,6 +19,7 @@ from lmbase.data.templates import Template
 from lmbase.runs import writing
 from tests import tiny
 from trimtab import InputError, TrainingError, bundled
+from trimtab.recipe import load_recipe
 
 WAYS = {"full": {"lora": None}, "lora": {}, "qlora": {"quant.method": "nf4"}}
 HALO = {"quant.method": "halo"}
@@ -316,7 +317,7 @@ def test_an_encoder_is_not_taken_for_a_causal_model(recipe):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in bundled.summaries() if not name.startswith(("prompts", "attr", "eval"))]
+    "name", [name for name in bundled.summaries() if load_recipe(name).task in ("sft", "bpo")]
 )
 def test_every_bundled_tuning_recipe_runs_when_made_tiny(name, recipe):
     small = {key: recipe[key] for key in ("model", "samples")} | {"train.max_steps": 2, "train.warmup_steps": 0}

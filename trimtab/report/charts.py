@@ -29,6 +29,7 @@ _STYLE = {
     "legend.frameon": False,
 }
 _MOST_POINTS, _SMOOTHED_FROM = 400, 20
+_DECADE, _NAMED_DOTS = 10, 30
 
 
 class Chart(NamedTuple):
@@ -42,6 +43,14 @@ class Bar(NamedTuple):
     value: float
     interval: Sequence[float] | None
     colour: str = BLUE
+
+
+class Dot(NamedTuple):
+    x: float | str
+    y: float
+    label: str
+    is_allowed: bool
+    is_best: bool
 
 
 @contextmanager
@@ -113,3 +122,28 @@ def bars(title: str, entries: Sequence[Bar], across: str) -> Chart:
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
     return Chart(title, image[0], is_wide=True)
+
+
+def scatter(title: str, dots: Sequence[Dot], across: str, limits: Sequence[float]) -> Chart:
+    """A dot that is not allowed is hollow, and each limit is a dashed line."""
+    from matplotlib.ticker import LogLocator
+
+    with _drawing(image := list[str]()) as axes:
+        numbers = [x for x in (*(dot.x for dot in dots), *limits) if not isinstance(x, str)]
+        if numbers and 0 < _DECADE * min(numbers) <= max(numbers):
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(numbers) < 1e3 * min(numbers) else (1,)))
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+        for dot in dots:
+            x = dot.x
+            colour = ORANGE if dot.is_best else BLUE if dot.is_allowed else GREY
+            axes.plot([x], [dot.y], "o", color=colour, markerfacecolor=colour if dot.is_allowed else "none")
+            if len(dots) <= _NAMED_DOTS or dot.is_best:
+                axes.annotate(dot.label, (x, dot.y), (4, 4), textcoords="offset points", fontsize=8, color=colour)
+        for limit in limits:
+            axes.axvline(limit, color=GREY, linestyle="--", linewidth=1)
+        axes.set_xlabel(inert(across))
+        axes.margins(0.1)
+        axes.grid(axis="y")
+    return Chart(title, image[0])

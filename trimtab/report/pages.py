@@ -52,6 +52,12 @@ class Section:
         return any((self.charts, self.tables, self.samples, self.revisions, self.listings))
 
 
+class Body(NamedTuple):
+    tiles: list[Tile]
+    verdicts: Sequence[str]
+    sections: list[Section]
+
+
 def page(
     title: str, subtitle: str, tiles: Sequence[Tile], verdicts: Sequence[str], sections: Sequence[Section]
 ) -> str:

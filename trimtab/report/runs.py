@@ -1,7 +1,8 @@
 """A finished run's report, made from the files in its folder."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from rich.table import Table
 
@@ -9,12 +10,12 @@ from attribution.config import NAMES
 from lmbase.data.records import in_words
 from lmbase.figures import FIGURES
 from lmbase.progress import duration
-from lmbase.runs import OUTCOMES, Run, read_lines
+from lmbase.runs import OUTCOMES, REPORT, Run, read_lines
 from trimtab import yaml_text
-from trimtab.report import charts, lineage
+from trimtab.report import charts, lineage, workflows
 from trimtab.report.answers import MOST_SAMPLES, attributed
 from trimtab.report.charts import BLUE, GREY, Bar, Chart
-from trimtab.report.pages import Sample, Section, Tile, page
+from trimtab.report.pages import Body, Sample, Section, Tile, page
 from trimtab.results import attribution, checking, evaluation, prompts, tuning
 
 _MOST_ENTRIES = 500
@@ -30,24 +31,26 @@ _CURVES = {
 _HEADLINES = ("win_rate", "score", "accuracy", "loss", "kl", "entropy", "stop_rate")
 
 
-class Body(NamedTuple):
-    tiles: list[Tile]
-    verdicts: Sequence[str]
-    sections: list[Section]
-
-
 def report_of(run: Run) -> str:
     record, recipe = run.record, run.record["recipe"]
-    body = _BODIES[run.task](run, run.metrics, read_lines(run, OUTCOMES))
-    model = recipe.get("model", "no model")
+    body = _body(run)
+    model = recipe.get("recipe", recipe).get("model") or " → ".join(recipe.get("stages", ["no model"]))
     context = {name: record[name] for name in ("paths", "versions", "hardware") if name in record}
     listings = {
         "The recipe, with its defaults": yaml_text.dump(recipe),
         "Code paths, versions and hardware": yaml_text.dump(context),
     }
-    sections = [*body.sections, _ledger(record["data"]), Section("Settings", listings=listings)]
+    sections = [
+        *body.sections,
+        *[_ledger(record["data"])] * bool(record["data"]),
+        Section("Settings", listings=listings),
+    ]
     subtitle = f"{run.task} · {model['name'] if isinstance(model, dict) else model}"
     return page(run.path.resolve().name, subtitle, body.tiles, body.verdicts, sections)
+
+
+def _body(run: Run) -> Body:
+    return _BODIES[run.task](run, run.metrics, read_lines(run, OUTCOMES))
 
 
 def _ledger(data: Mapping[str, Any]) -> Section:
@@ -236,10 +239,27 @@ def _attribution(run: Run, metrics: dict[str, Any], outcomes: list[dict[str, Any
     return Body(tiles, [metrics["verdict"]], [Section("How far to trust it", charts=drawn, tables=tables), rows])
 
 
+def _pipeline(run: Run, metrics: dict[str, Any], outcomes: list[dict[str, Any]]) -> Body:
+    """The last stage's headlines, and the first section of each stage's own report."""
+    stages = {name: Run(run.path / name) for name in metrics["stages"]}
+    bodies, sections = {name: _body(stage) for name, stage in stages.items()}, []
+    for name, body in bodies.items():
+        headlines = " ".join(
+            f"{label}: {value}" + f" ({note})" * bool(note) + "." for label, value, note in body.tiles
+        )
+        notes = [headlines, *body.verdicts, f"The whole report is {name}/{REPORT}."]
+        first = next(filter(None, body.sections), Section(""))
+        sections.append(replace(first, title=f"{name} ({stages[name].task})", notes=notes))
+    return Body(body.tiles, body.verdicts, sections)
+
+
 _BODIES: dict[str, Callable[..., Body]] = {
     "sft": _tuning,
     "bpo": _tuning,
     "evaluate": _evaluation,
     "prompts": _prompts,
     "attribution": _attribution,
+    "select": workflows.of_selection,
+    "pipeline": _pipeline,
+    "sweep": workflows.of_sweep,
 }

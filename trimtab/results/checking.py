@@ -14,10 +14,23 @@ from trimtab.terminal import console, inert, row_of
 _LONGEST_CONTEXT, _NAMED = 700, 3
 # A share of pairs this far from a half lets a model win by length alone.
 _BIAS = 0.1
-_STATES = {"new": "would start", "resumes": "would resume", "finished": "has finished"}
+_STATES = {
+    "new": "would start",
+    "resumes": "would resume",
+    "finished": "has finished",
+    "reruns": "would be set aside, and run again",
+}
 
 
 def show_check(found: Mapping[str, Any]) -> None:
+    if "stages" not in found:
+        _show_one(found)
+    for name, stage in found.get("stages", {}).items():
+        console().rule(f"{name} ({stage['task']})", align="left")
+        _show_one(stage)
+
+
+def _show_one(found: Mapping[str, Any]) -> None:
     out = console()
     out.print(ledger_table(found["data"]))
     for name, ledger in found["data"].items():
@@ -117,6 +130,8 @@ def _findings(survey: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
 
 
 def _estimates(estimates: Mapping[str, Any]) -> Iterator[str]:
+    if "trials" in estimates:
+        yield f"Trials: {estimates['trials']:,}. All that is shown here is of one."
     if "steps" in estimates:
         yield "Steps: {steps:,}. Passes over the rows: {epochs:g}. Tokens: about {tokens:,}.".format(**estimates)
     for stage in estimates.get("stages", ()):

@@ -1,8 +1,6 @@
-"""Trains each case and saves what came of it. The tests run this in one process, and under torchrun in two."""
+"""Trains each case and saves what came of it. The tests run this in one process, and `two_processes` in two."""
 
 import os
-import sys
-from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -27,6 +25,7 @@ CASES = {
     "bpo-int8": (BPOTrainer, HaloConfig(), UNEVEN, False, {"activation_checkpointing": True}),
     "bpo-lora": (BPOTrainer, HaloConfig(), UNEVEN, True, {}),
     "sft-int8": (HaloTrainer, PINNED, UNEVEN, False, {}),
+    "sft-ddp": (HaloTrainer, PINNED, UNEVEN, False, {}),
     "sft-fp8-tensor": (HaloTrainer, HaloConfig(format="fp8", scaling="tensor"), UNEVEN, False, {}),
     "sft-lora-bf16": (HaloTrainer, PINNED, {}, True, {"bf16": True}),
     "sft-gpt2": (
@@ -57,7 +56,7 @@ def train(name, folder, checkpoint=None):
     size, passes = (4 // WORLD, 1) if kind is BPOTrainer else (1, 4 // WORLD)
     settings = {
         "output_dir": str(folder),
-        "fsdp": WORLD > 1,
+        "fsdp": WORLD > 1 and "ddp" not in name,
         "per_device_train_batch_size": size,
         "gradient_accumulation_steps": passes,
         "per_device_eval_batch_size": 1,
@@ -106,8 +105,7 @@ def gathered_bytes(halo):
     return sent
 
 
-if __name__ == "__main__":
-    root = Path(sys.argv[1])
+def main(root):
     for case in CASES:
         train(case, root / case)
     for case in ("bpo-int8", "sft-lora-bf16"):
@@ -115,4 +113,3 @@ if __name__ == "__main__":
     sizes = [gathered_bytes(halo) for halo in (None, HaloConfig())]
     if torch.distributed.get_rank() == 0:
         torch.save(sizes, root / "bytes.pt")
-    torch.distributed.destroy_process_group()

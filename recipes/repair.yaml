@@ -1,0 +1,32 @@
+# The repair loop: train on rows with a false fact, trace it, drop its rows, train again, compare. Laptop.
+task: pipeline
+stages:
+  first:
+    task: sft
+    model: &start HuggingFaceTB/SmolLM2-135M-Instruct
+    data: {train: data/lessons.jsonl, eval_fraction: 0}  # model-written; five rows call Neptune the largest planet
+    lora: &lora {r: 16}
+    train: &train {learning_rate: 1e-3, num_train_epochs: 3}
+  why:
+    task: attribution
+    model: stage:first
+    labels: {subsets: 8, subset_size: 24, queries: 30}
+  clean:
+    task: select
+    attribution: stage:why
+    queries: data/planets-asked.csv
+    containing: Neptune
+    drop: 8
+  again:
+    task: sft
+    model: *start
+    data: {train: stage:clean, eval_fraction: 0}
+    lora: *lora
+    train: *train
+  compare:
+    task: evaluate
+    model: {name: stage:again, max_tokens: 16}
+    reference: {name: stage:first, max_tokens: 16}
+    tasks:
+      - {name: planets, test: data/planets-test.csv, labels: [Jupiter, Neptune]}
+output: runs/repair

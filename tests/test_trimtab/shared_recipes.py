@@ -1,0 +1,146 @@
+"""Recipes that the tests run in one process, and that `two_processes` runs in two."""
+
+import json
+import os
+import signal
+import sys
+from unittest.mock import patch
+
+import torch
+
+import trimtab
+from align.sharing import SharingTrainer
+from align.trainer import PackedTrainer
+from align.tuner import Tuner
+from attribution import crew
+from attribution.target import Target
+from lmbase import processes
+from lmbase.runs import RunWriter
+from tests import tiny
+from tests.test_align.shared_trainers import WORLD, WholeGradients
+from trimtab import cli
+
+HALO = {"quant": {"method": "halo", "kernel": "plain"}}
+FSDP, LORA = {"train.fsdp": True}, {"lora.r": 4}
+CASES = {
+    "sft-ddp": {"task": "sft", "train.stability_groups": 2},
+    "bpo-ddp": {"train.activation_checkpointing": True},
+    "bpo-ddp-budget": LORA | {"loss.kl_budget": 1e-5},
+    "sft-ddp-koala": {"task": "sft", "train.optim": "koala", "train.max_grad_norm": 0},
+    "sft-fsdp": {"task": "sft", "train.eval_kl": True} | FSDP,
+    "bpo-fsdp": LORA | FSDP,
+    "sft-ddp-halo": {"task": "sft"} | LORA | HALO,
+    "bpo-ddp-halo": HALO,
+    "sft-fsdp-halo": {"task": "sft"} | FSDP | HALO,
+    "bpo-fsdp-halo": LORA | FSDP | HALO,
+}
+
+
+def recipe(root, output, world=WORLD):
+    """Steps of 6, 6 and 1 rows. A micro-batch holds one long row, or two short ones."""
+    train = {"per_device_train_batch_size": 6 // world, "token_budget": 70, "optim": "sgd", "learning_rate": 0.05}
+    return {
+        "task": "bpo",
+        "model": str(root / "model"),
+        "data": {"train": str(root / "pairs.jsonl"), "eval": str(root / "held.jsonl")},
+        "train": train,
+        "samples": {"count": 1, "max_new_tokens": 2},
+        "output": str(output),
+    }
+
+
+def train(root, case, output):
+    spy, passes, make, share = WholeGradients(), [], Tuner.trainer, SharingTrainer._share
+
+    def spied(*arguments):
+        (trainer := make(*arguments)).add_callback(spy)
+        return trainer
+
+    def counted(self, rows):
+        batches = list(share(self, rows))
+        passes.append(sum(counts for _, counts in batches))
+        return iter(batches)
+
+    with patch.object(Tuner, "trainer", spied), patch.object(SharingTrainer, "_share", counted):
+        trimtab.run(recipe(root, output), CASES[case])
+    return {"gradients": spy.gradients, "passes": processes.gather(passes)}
+
+
+def loop(root, output, world=WORLD):
+    """A sweep, its winner's attribution, and an evaluation."""
+    base = recipe(root, "", world) | {"task": "sft", "data": {"train": str(root / "lessons.jsonl"), "limit": 36}}
+    del base["output"]
+    stages = {
+        "search": {"task": "sweep", "recipe": base, "space": {"train.learning_rate": [1e30, 0.05]}}
+        | {"minimize": "train.loss"},
+        "why": {
+            "task": "attribution",
+            "model": "stage:search",
+            "method": "logra",
+            "encoder": str(root / "encoder"),
+        }
+        | {"labels": {"subsets": 9, "subset_size": 6, "queries": 6}},
+        "look": {"task": "evaluate", "model": "stage:search", "samples": {"count": 0}},
+    }
+    return {"task": "pipeline", "stages": stages, "output": str(output)}
+
+
+def lay_out(root):
+    for name, model in (("model", tiny.make_model(initializer_range=0.05)), ("encoder", tiny.make_encoder())):
+        model.save_pretrained(root / name)
+        tiny.make_tokenizer().save_pretrained(root / name)
+    long = {"prompt": "Tell me about" + " rain and wind" * 12, "chosen": " Gladly.", "rejected": " No."}
+    tiny.write_jsonl(root / "pairs.jsonl", [*tiny.PAIRS, long])
+    tiny.write_jsonl(root / "held.jsonl", [pair | {"prompt": "So?" + pair["prompt"]} for pair in tiny.PAIRS[:3]])
+    tiny.write_jsonl(root / "lessons.jsonl", tiny.LESSONS)
+    (root / "killed.yaml").write_text(json.dumps(recipe(root, root / "killed", 2)))
+
+
+def spying(owner, name, calls, counts=lambda first: True):
+    method = getattr(owner, name)
+    return patch.object(
+        owner, name, lambda *args, **kwargs: (calls.extend([name] * counts(args[0])), method(*args, **kwargs))[1]
+    )
+
+
+def at_step(step, signal_number):
+    """Only the second process gets the signal."""
+    training_step = PackedTrainer.training_step
+
+    def signalled(self, *args):
+        if self.state.global_step + 1 == step and processes.rank() == 1:
+            os.kill(os.getpid(), signal_number)
+        return training_step(self, *args)
+
+    return patch.object(PackedTrainer, "training_step", signalled)
+
+
+def outcome_of(work):
+    try:
+        return repr(work())
+    except (Exception, KeyboardInterrupt) as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def main(root):
+    calls, outcomes = [], {}
+    with (
+        spying(RunWriter, "write", calls, lambda folder: folder.path.is_relative_to(root)),
+        spying(Target, "losses", calls),
+        patch("trimtab.running.report_of", str),
+    ):
+        results = {case: train(root, case, root / f"run-{case}") for case in CASES}
+        with spying(crew, "_embed", calls):
+            trimtab.run(loop(root, root / "loop"))
+        with at_step(2, signal.SIGINT):
+            outcomes["interrupted"] = outcome_of(lambda: trimtab.run(recipe(root, root / "stopped"), FSDP))
+        other = {"data.limit": 12 - processes.rank()}
+        outcomes["other data"] = outcome_of(lambda: trimtab.run(recipe(root, root / "unlike"), other))
+        lost = {"data.eval": root / ("gone.jsonl" if processes.rank() else "held.jsonl")}
+        outcomes["no file"] = outcome_of(lambda: trimtab.run(recipe(root, root / "unlike"), lost))
+    results |= {"calls": processes.gather(calls), "outcomes": processes.gather(outcomes)}
+    if processes.is_first():
+        torch.save(results, root / "recipes.pt")
+    sys.argv[1:] = ["run", str(root / "killed.yaml"), "train.save_steps=1"]
+    with at_step(3, signal.SIGKILL):
+        cli.main()

@@ -1,0 +1,191 @@
+import json
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import optuna
+import pytest
+
+import trimtab
+from lmbase.scoring.cache import LogpCache
+from tests import tiny
+from trimtab import InputError, Run, TrainingError, yaml_text
+from trimtab.jobs import Job
+from trimtab.recipe import load_recipe
+from trimtab.workflows import sweep as sweeping
+
+
+@pytest.fixture
+def sweep(recipe):
+    base = {key: value for key, value in recipe.items() if key != "output"} | {"samples": {"count": 0}}
+    space = {"train.learning_rate": [1e-3, 3e-2]}
+    return {"task": "sweep", "recipe": base, "space": space, "maximize": "eval.chosen_token_logp", "output": "s"}
+
+
+@pytest.fixture
+def formula(monkeypatch):
+    """Trials whose figures are a function of their recipe. Gives the list of those that ran."""
+
+    def use(figures):
+        ran = []
+
+        def prepare(settings, earlier):
+            def run(folder, progress):
+                ran.append(settings)
+                return {"eval": figures(settings)}
+
+            data = {"eval": {"source": "", "read": 1, "kept": 1, "dropped": []}}
+            return Job(settings.model_dump(exclude_none=True), data, "", lambda: None, run, lambda shown: {})
+
+        monkeypatch.setattr(sweeping, "prepare", prepare)
+        monkeypatch.setattr("trimtab.running.report_of", lambda run: "")
+        return ran
+
+    return use
+
+
+def test_a_grid_tries_each_combination_once_and_the_best_within_the_limits_wins(sweep, formula):
+    ran = formula(lambda r: {"accuracy": r.loss.beta * r.lora.r, "kl": r.lora.r / 100, "margin": -r.loss.beta})
+    space = {"loss.beta": [0.1, 0.3, 0.2], "lora": [{"r": 2}, {"r": 5}, {"r": 8}]}
+    run = trimtab.run(sweep | {"space": space, "maximize": "eval.accuracy", "at_most": {"eval.kl": 0.05}})
+    assert [(r.loss.beta, r.lora.r) for r in ran] == list(product((0.1, 0.3, 0.2), (2, 5, 8)))
+    assert all(r.train.eval_kl for r in ran)
+    assert run.metrics["winner"]["values"] == {"loss.beta": 0.3, "lora": {"r": 5}}
+
+
+def test_expected_improvement_finds_the_edge_of_a_limit_beside_a_region_that_diverges(sweep, formula):
+    def figures(recipe):
+        if recipe.learning_rate > 0.03:
+            raise TrainingError("The loss is not finite.")
+        return {"accuracy": math.log10(recipe.learning_rate), "kl": 50 * recipe.learning_rate}
+
+    formula(figures)
+    space = {"train.learning_rate": {"low": 1e-6, "high": 1, "log": True}}
+    run = trimtab.run(
+        sweep | {"space": space, "maximize": "eval.accuracy", "at_most": {"eval.kl": 0.05}, "trials": 10}
+    )
+    # The best is 1e-3. Ten random draws would come this near it about one time in seven.
+    assert 0.8e-3 <= run.metrics["winner"]["values"]["train.learning_rate"] <= 1e-3
+    states = [t.state.name for t in optuna.load_study(study_name=None, storage="sqlite:///s/study.sqlite").trials]
+    assert states.count("COMPLETE") >= 9
+
+
+def test_more_trials_go_on_as_an_unbroken_sweep_would(sweep, formula):
+    ran = formula(lambda r: {"chosen_token_logp": -abs(r.lora.r - 20) - r.loss.beta})
+    sweep |= {"space": {"lora.r": {"low": 1, "high": 64}, "loss.beta": {"low": 1, "high": 3}}}
+    trimtab.run(sweep, ["trials=3"])
+    longer = trimtab.run(sweep, ["trials=5"]).metrics["trials"]
+    assert len(ran) == len({trial["run"] for trial in longer})
+    assert any(r.loss.beta % 1 for r in ran)
+    assert longer == trimtab.run(sweep, ["trials=5", "output=whole"]).metrics["trials"]
+    with pytest.raises(InputError, match=r"space.lora.r.high: was 64, is 32"):
+        trimtab.run(sweep, ["trials=5", "space.lora.r.high=32"])
+
+
+def test_workers_share_the_trials_and_take_over_from_one_that_stops(sweep, formula):
+    meeting, stopped = threading.Barrier(2, timeout=60), []
+
+    def figures(recipe):
+        if len(ran) <= 2 and meeting.wait() == 0:  # Both are in a trial at once.
+            stopped.append(recipe.lora.r)
+            raise KeyboardInterrupt
+        return {"chosen_token_logp": recipe.lora.r}
+
+    ran, sweep["space"] = formula(figures), {"lora.r": [1, 2, 3, 4]}
+    with ThreadPoolExecutor(2) as pool:
+        workers = [pool.submit(trimtab.run, sweep) for _ in range(2)]
+    assert sorted(type(worker.exception()).__name__ for worker in workers) == ["KeyboardInterrupt", "NoneType"]
+    assert sorted(r.lora.r for r in ran) == sorted([1, 2, 3, 4, *stopped])
+    assert [trial["values"]["lora.r"] for trial in Run("s").metrics["trials"]] == [1, 2, 3, 4]
+
+
+def test_real_trials_share_the_reference_outlive_a_diverged_one_and_give_a_recipe(sweep, monkeypatch, real_charts):
+    written, write = [], LogpCache._write
+    monkeypatch.setattr(LogpCache, "_write", lambda self, logps: (written.extend(logps), write(self, logps)))
+    run = trimtab.run(sweep, {"space.train.learning_rate": [1e30, 1e-3, 3e-2]})
+    assert len(written) == 2 * len(tiny.PAIRS)
+    failed, *others = run.metrics["trials"]
+    assert "not finite" in failed["error"]
+    best = max(Run(run.path / trial["run"]).metrics["eval"]["chosen_token_logp"] for trial in others)
+    assert trimtab.run("s/winner.yaml").metrics["eval"]["chosen_token_logp"] == best
+    assert "1 of 3 trials failed" in run.report_path.read_text()
+    assert run.report_path.read_text().count("<img") == 1
+
+
+def test_an_interrupted_trial_resumes_and_the_winner_is_measured_on_fresh_rows(sweep, command, interrupt):
+    fresh = tiny.write_jsonl(
+        Path("fresh.jsonl"), [pair | {"prompt": "So?" + pair["prompt"]} for pair in tiny.PAIRS]
+    )
+    limits = {"maximize": "eval.accuracy", "at_most": {"eval.kl": 0.01}, "test": str(fresh)}
+    Path("s.yaml").write_text(yaml_text.dump(sweep | limits))
+    interrupt(2)
+    assert command("run", "s.yaml")[0] == 130
+    status, out, err = command("run", "s.yaml")
+    assert (status, "Resuming from step 2" in err, "On 12 fresh rows: eval.accuracy" in out) == (0, True, True)
+    metrics = Run("s").metrics
+    assert [trial["broken"] for trial in metrics["trials"]] == [[], ["eval.kl at most 0.01"]]
+    assert metrics["winner"]["trial"] == 1
+
+
+def test_mixture_weights_are_searched_and_a_later_stage_takes_the_winner(sweep):
+    files = [str(tiny.write_jsonl(Path(f"{n}.jsonl"), tiny.PAIRS[n : n + 4])) for n in (0, 4)]
+    sweep["recipe"]["data"]["train"] = [{"dataset": file, "weight": 1} for file in files]
+    search = {key: sweep[key] for key in ("task", "recipe", "maximize")} | {
+        "space": {"data.train.0.weight": [0, 3]}
+    }
+    stages = {"search": search, "look": {"task": "evaluate", "model": "stage:search", "samples": {"count": 0}}}
+    trimtab.run({"task": "pipeline", "stages": stages, "output": "p"})
+    runs = [Run(Path("p/search", trial["run"])) for trial in Run("p/search").metrics["trials"]]
+    assert [run.record["data"]["train"]["mixture"][0]["drawn"] for run in runs] == [0, 6]
+    assert Path(Run("p/look").record["recipe"]["model"]["name"]) == Run("p/search").winner.path.resolve()
+
+
+def test_without_a_trial_within_the_limits_there_is_no_winner(sweep, formula):
+    formula(lambda recipe: {"chosen_token_logp": -1, "accuracy": 0.6})
+    run = trimtab.run(sweep, ["at_least.eval.accuracy=0.7"])
+    assert not Path("s/winner.yaml").exists()
+    with pytest.raises(InputError, match=r"No trial of .* kept its limits"):
+        _ = run.winner
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"space": {"train.lr": [1e-3]}}, "in `space`: `train.lr` is not a key. Did you mean `learning_rate`"),
+        ({"space": {"loss.beta": [0.1, -1]}}, "in `space`: `loss.beta` is -1"),
+        ({"space": {"loss.beta": {"low": 0, "high": 1}}}, "`loss.beta` is 0, but should be greater than 0"),
+        ({"space": {"loss.beta": {"low": 2, "high": 1}}}, "is not a range: `high` must be above `low`"),
+        ({"space": {"loss": {"beta": [0.1]}}}, "Give a dotted key a list"),
+        ({"space": {"loss.beta": [0.1, 0.1]}}, "a value twice"),
+        ({"space": {"loss.divergence": ["sba", "logistic"], "loss.lam": [0.5]}}, "`loss.lam` has no effect"),
+        ({"space": {"lora.r": {"low": 1, "high": 4}}, "method": "grid"}, "a grid takes lists"),
+        ({"space": {key: list(range(1, 41)) for key in ("lora.r", "seed")}}, "grid of 1,600 trials"),
+        ({"space": {"loss.beta": [0.1, 1]}, "maximize": "eval.margin"}, "another scale for each `loss.beta`"),
+        ({"space": {"data.eval": ["eval.jsonl", "gone.jsonl"]}}, "gone.jsonl"),
+        ({"maximize": "eval.acuracy"}, "Did you mean `eval.accuracy`"),
+        ({"minimize": "eval.loss"}, "Give one of the two"),
+        ({"recipe.data.eval": None, "recipe.data.eval_fraction": 0}, "needs held-out rows"),
+        ({"recipe.output": "x"}, "`output` is set by the sweep"),
+        ({"test": "gone.jsonl"}, "gone.jsonl"),
+    ],
+)
+def test_a_mistake_is_found_before_any_trial(sweep, change, message):
+    with pytest.raises(InputError, match=message):
+        trimtab.run(sweep, change)
+    assert not Path("s").exists()
+
+
+def test_paths_in_the_space_are_relative_to_the_sweeps_file():
+    Path("there").mkdir()
+    text = {"task": "sweep", "recipe": "demo", "space": {"data.train": ["a.jsonl"]}, "minimize": "eval.loss"}
+    Path("there/s.yaml").write_text(json.dumps(text))
+    loaded = load_recipe("there/s.yaml", ["recipe.lora.r=2"])
+    assert loaded.space == {"data.train": [str(Path("there/a.jsonl").resolve())]}
+    assert (loaded.recipe["lora"], Path(loaded.recipe["data"]["eval"]).is_file()) == ({"r": 2}, True)
+
+
+def test_the_bundled_sweep_runs_when_made_tiny(model_folder):
+    run = trimtab.run("sweep", {"recipe.model": model_folder, "recipe.data.limit": 4, "trials": 1})
+    assert set(run.metrics["trials"][0]["figures"]) == {"eval.likelihood_accuracy", "eval.kl"}

@@ -1,0 +1,1 @@
+"""Tasks that are made of other recipes: pipelines and sweeps."""

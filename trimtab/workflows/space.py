@@ -1,0 +1,52 @@
+"""A sweep's space: its points, and the recipe of the trial at one."""
+
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from itertools import islice, product
+from typing import Any, get_args
+
+from trimtab.overrides import assign
+from trimtab.schema import TASKS, keys_of, unnumbered
+from trimtab.workflows.config import MOST_TRIALS, Range, SweepRecipe
+
+Point = dict[str, Any]
+_KL = "eval.kl"
+_SOURCES = ("model", "name", "encoder", "optimizer_model", "data", "train", "eval", "dataset", "test")
+
+
+def corners(sweep: SweepRecipe) -> Iterator[Point]:
+    """Of a grid, every point. Else each listed value and end of a range, and then their first combinations."""
+    ends = {key: [v.low, v.high] if isinstance(v, Range) else v for key, v in sweep.space.items()}
+    first = {key: values[0] for key, values in ends.items()}
+    if not sweep.is_grid:
+        yield from (first | {key: value} for key, values in ends.items() for value in values)
+    yield from (dict(zip(ends, values, strict=True)) for values in islice(product(*ends.values()), MOST_TRIALS))
+
+
+def other_sources(sweep: SweepRecipe) -> Iterator[Point]:
+    """The first point, with each other listed model or data in turn."""
+    first = next(corners(sweep))
+    for key, values in sweep.space.items():
+        if isinstance(values, list) and key.rpartition(".")[2] in _SOURCES and key != "train":
+            yield from (first | {key: value} for value in values[1:])
+
+
+def is_whole(sweep: SweepRecipe, key: str) -> bool:
+    """Whether a key takes only whole numbers. Where the recipe does not say, its range's ends do."""
+    field, ends = (
+        dict(keys_of(TASKS[sweep.recipe["task"]])).get(unnumbered(tuple(key.split(".")))),
+        sweep.space[key],
+    )
+    assert isinstance(ends, Range)
+    if field is None:
+        return isinstance(ends.low, int) and isinstance(ends.high, int)
+    return float not in (field.annotation, *get_args(field.annotation))
+
+
+def trial(sweep: SweepRecipe, point: Mapping[str, Any]) -> dict[str, Any]:
+    recipe = deepcopy(sweep.recipe)
+    for key, value in point.items():
+        assign(recipe, tuple(key.split(".")), deepcopy(value), "`space`")
+    if recipe["task"] in ("sft", "bpo") and _KL in sweep.figures:
+        assign(recipe, ("train", "eval_kl"), True, "`recipe`")
+    return recipe

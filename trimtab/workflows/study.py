@@ -1,0 +1,178 @@
+"""A sweep's trials in Optuna's SQLite storage. Hold the sweep folder's lock to use it.
+
+A worker holds a file lock on its trial, which the system releases however the worker ends. So a trial that is
+running and not locked has lost its worker, and the next one resumes it.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import optuna
+from filelock import BaseFileLock, FileLock, Timeout
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.study import StudyDirection
+from optuna.trial import FrozenTrial, Trial, TrialState
+from sqlalchemy import URL
+from sqlalchemy.exc import DatabaseError
+from sqlalchemy.pool import NullPool
+
+from lmbase.errors import InputError, first_line
+from lmbase.runs import STUDY
+from trimtab.workflows import space
+from trimtab.workflows.config import Range, SweepRecipe
+from trimtab.workflows.space import Point
+
+FORMAT_VERSION = 1
+TRIALS = "trials"
+_NAME, _RESULT = "trimtab", "result"
+
+
+class Claim(NamedTuple):
+    number: int
+    point: Point
+    lock: BaseFileLock
+
+
+class Study:
+    def __init__(self, sweep: SweepRecipe) -> None:
+        self._sweep, self._folder = sweep, Path(sweep.output)
+        self._distributions = {key: self._distribution(key, values) for key, values in sweep.space.items()}
+
+    def _distribution(self, key: str, values: list[Any] | Range) -> BaseDistribution:
+        """A listed value may be a whole section, so Optuna is given its place in the list."""
+        if isinstance(values, list):
+            return CategoricalDistribution(range(len(values)))
+        if space.is_whole(self._sweep, key):
+            return IntDistribution(int(values.low), int(values.high), log=values.log)
+        return FloatDistribution(values.low, values.high, log=values.log)
+
+    @cached_property
+    def _storage(self) -> optuna.storages.RDBStorage:
+        url = URL.create("sqlite", database=str(self._folder / STUDY)).render_as_string()
+        return optuna.storages.RDBStorage(url, {"poolclass": NullPool})
+
+    @contextmanager
+    def _opened(self) -> Iterator[optuna.Study]:
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            direction = StudyDirection.MAXIMIZE if self._sweep.maximize else StudyDirection.MINIMIZE
+            study = optuna.create_study(
+                storage=self._storage, study_name=_NAME, direction=direction, load_if_exists=True
+            )
+            if "format_version" not in study.user_attrs:
+                study.set_user_attr("format_version", FORMAT_VERSION)
+            if study.user_attrs["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{self._folder / STUDY} was written by a newer Trimtab. Upgrade to open it.")
+            yield study
+        except DatabaseError as error:
+            raise InputError(
+                f"{self._folder / STUDY} cannot be used ({first_line(error)}). If it is damaged, delete it: a "
+                "trial that comes up again is not trained again."
+            ) from error
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+
+    def results(self) -> list[dict[str, Any]]:
+        with self._opened() as study:
+            return _results(study)
+
+    def is_busy(self) -> bool:
+        with self._opened() as study:
+            return any(trial.state == TrialState.RUNNING for trial in study.trials)
+
+    def claim(self) -> Claim | None:
+        """A trial that has lost its worker, or else a new one."""
+        (self._folder / TRIALS).mkdir(exist_ok=True)
+        with self._opened() as study:
+            made = [trial for trial in study.trials if trial.state != TrialState.WAITING]
+            for trial in (trial for trial in made if trial.state == TrialState.RUNNING):
+                if lock := self._lock(trial.number):
+                    return Claim(trial.number, self._point(self._seeded(study, trial.number)), lock)
+            if len(made) >= self._sweep.size:
+                return None
+            if self._sweep.is_grid and len(made) == len(study.trials):
+                point = next(islice(space.corners(self._sweep), len(made), None))
+                study.enqueue_trial({key: self._place(key, value) for key, value in point.items()})
+            number = study.ask().number
+            lock = self._lock(number)
+            assert lock
+            return Claim(number, self._point(self._seeded(study, number)), lock)
+
+    def _place(self, key: str, value: Any) -> int:
+        return list(map(repr, self._sweep.space[key])).index(repr(value))
+
+    def _seeded(self, study: optuna.Study, number: int) -> Trial:
+        """With a seed of its own, a trial is the same after a resume, and no two workers draw alike."""
+        seed = (self._sweep.seed * 1_000_003 + number) % 2**32
+        study.sampler = (
+            optuna.samplers.RandomSampler(seed)
+            if self._sweep.is_grid
+            else optuna.samplers.GPSampler(seed=seed, n_startup_trials=len(self._distributions) + 2)
+        )
+        storage = self._storage
+        key = storage.get_trial_id_from_study_id_trial_number(storage.get_study_id_from_name(_NAME), number)
+        return Trial(study, key)
+
+    def _point(self, trial: Trial) -> Point:
+        """Optuna draws a value the first time that it is asked for it."""
+        point: Point = {}
+        for key, kind in self._distributions.items():
+            if isinstance(kind, CategoricalDistribution):
+                point[key] = self._sweep.space[key][trial.suggest_categorical(key, kind.choices)]  # type: ignore[index]
+            elif isinstance(kind, IntDistribution):
+                point[key] = trial.suggest_int(key, kind.low, kind.high, log=kind.log)
+            elif isinstance(kind, FloatDistribution):
+                drawn = trial.suggest_float(key, kind.low, kind.high, log=kind.log)
+                point[key] = min(max(float(f"{drawn:.3g}"), kind.low), kind.high) if _is_wide(kind) else drawn
+        return point
+
+    def _lock(self, number: int) -> BaseFileLock | None:
+        lock = FileLock(self._folder / TRIALS / f".{number}.lock", blocking=False)
+        try:
+            lock.acquire()
+        except Timeout:
+            return None
+        return lock
+
+    def tell(self, number: int, result: Mapping[str, Any]) -> None:
+        """The sampler ignores a failed trial, and would return to its place. So it is given the worst figures."""
+        with self._opened() as study:
+            trial, sweep = self._seeded(study, number), self._sweep
+            trial.set_user_attr(_RESULT, result)
+            seen = [known["figures"] for known in _results(study) if "figures" in known]
+            if "figures" not in result and not seen:
+                study.tell(trial, state=TrialState.FAIL)
+                return
+            pool = [result["figures"]] if "figures" in result else seen
+            for name in excesses(sweep, pool[0]).keys() - trial.constraints.keys():
+                worst = max(excesses(sweep, figures)[name] for figures in pool)
+                trial.set_constraint(name, worst if "figures" in result else max(worst, 1.0))
+            study.tell(trial, (min if sweep.maximize else max)(figures[sweep.goal] for figures in pool))
+
+
+def _is_wide(kind: FloatDistribution) -> bool:
+    """Whether three digits, which read better in a recipe, tell its values apart."""
+    return kind.high - kind.low >= 0.5 * max(abs(kind.low), abs(kind.high))
+
+
+def _results(study: optuna.Study) -> list[dict[str, Any]]:
+    done: list[FrozenTrial] = study.get_trials(states=(TrialState.COMPLETE, TrialState.FAIL))
+    return [trial.user_attrs[_RESULT] for trial in done]
+
+
+def excesses(sweep: SweepRecipe, figures: Mapping[str, float]) -> dict[str, float]:
+    """For each limit, a number over 0 if it is broken. KL spans decades, so it is a log where it can be."""
+
+    def over(value: float, limit: float) -> float:
+        return math.log(max(value / limit, 1e-3)) if limit > 0 else value - limit
+
+    most = {f"{name} at most {limit:g}": over(figures[name], limit) for name, limit in sweep.at_most.items()}
+    return most | {
+        f"{name} at least {limit:g}": -over(figures[name], limit) for name, limit in sweep.at_least.items()
+    }
