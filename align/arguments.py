@@ -73,6 +73,8 @@ class PackedOptions:
             raise InputError(f"`packing` is {self.packing!r}; use one of {', '.join(get_args(Packing))}.")
         if self.clipping not in SHAPES:
             raise InputError(f"`clipping` is {self.clipping!r}; use one of {', '.join(SHAPES)}.")
+        if self.clipping != "hard" and not self.max_grad_norm:
+            raise InputError("`clipping` has no effect, because `max_grad_norm` is 0. Remove it.")
         if self.stability_groups is not None and self.stability_groups < 2:
             raise InputError(f"`stability_groups` is {self.stability_groups}; it must be at least 2.")
         if self.token_budget is not None and self.token_budget < 1:
@@ -116,6 +118,8 @@ class BPOConfig(PackedOptions, DPOConfig):
         divergence: Takes the place of `loss_type`. Default: `sba`, or `logistic` if `loss_type="sigmoid"`.
         token_budget: Tokens computed at once. It sets memory, not the gradient.
         packing: `auto`, `packed` or `padded`.
+        clipping: The shape by which a gradient is shortened: `hard`, `asinh`, `log` or `saturating`.
+        stability_groups: Split each step's rows into this many groups, and log the stability ratio.
         truncation_mode: `keep_answer` cuts a long row's oldest turns, then its prompt's start. TRL's
             `keep_start` cuts its end.
         max_dropped: The largest share of a data set's rows that may turn out unusable.
@@ -141,7 +145,7 @@ class BPOConfig(PackedOptions, DPOConfig):
     divergence: str | None = None
     lam: float = _DEFAULTS.lam
     sba_scale: float | None = _DEFAULTS.sba_scale
-    min_ratio: float | None = _DEFAULTS.min_ratio
+    min_ratio: float = _DEFAULTS.min_ratio
     max_ratio: float | None = _DEFAULTS.max_ratio
     logistic_weight: float = _DEFAULTS.logistic_weight
     sft_weight: float = _DEFAULTS.sft_weight
@@ -179,7 +183,7 @@ class BPOConfig(PackedOptions, DPOConfig):
     def loss_config(self) -> LossConfig:
         values = {name: getattr(self, name) for name in LossConfig.model_fields}
         try:
-            return LossConfig.model_validate(values | {"min_ratio": self.min_ratio or 0.0}, strict=False)
+            return LossConfig.model_validate(values, strict=False)
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"`{first['loc'][0]}`: {first['msg']}." if first["loc"] else first["ctx"]["error"]

@@ -49,6 +49,12 @@ class BaseTrainer(ShardingTrainer):
         with patch.object(self.model, "save_pretrained", partial(self.model.save_pretrained, **names)):
             super()._save_checkpoint(*args, **kwargs)
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        """The last that is saved before the trainer's state."""
+        super()._save_rng_state(output_dir)
+        if self.args.should_save:
+            self._stamp.note_files(Path(output_dir))
+
     def _issue_warnings_after_load(self, result: Any) -> None:
         lost = set(result.missing_keys) & {name for name, _ in self.model.named_parameters()}
         if result.unexpected_keys and lost:

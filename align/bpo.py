@@ -111,10 +111,17 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         metrics: dict[str, float] = super().evaluate(self._render(eval_dataset, "eval_dataset"), *args, **kwargs)
         return metrics
 
-    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int | None = None) -> Tensor:
+    def _begin(self, rows: list[Row]) -> None:
         # The preference loss is a mean over pairs, and KL one over tokens.
-        self._pairs_a_token = len(inputs["rows"]) / max(sum(s.count for s in sequences_of(inputs["rows"])), 1)
+        self._pairs_a_token = len(rows) / max(sum(sequence.count for sequence in sequences_of(rows)), 1)
         self._step_kl = Tally()
+
+    def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        self._begin(inputs["rows"])
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int | None = None) -> Tensor:
+        self._begin(inputs["rows"])
         loss = super().training_step(model, inputs, num_items_in_batch)
         self._has_stepped |= bool(inputs["rows"])
         if self._loss.kl_budget and inputs["rows"]:
@@ -223,9 +230,8 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         if kl:
             values = {"kl": torch.cat(kl), "kl_weight": loss.new_full([1], self._control.weight)}
         if kl and self.model.training:
-            loss = loss + self._control.weight * self._pairs_a_token * torch.stack([own.sum() for own in kl]).view(
-                -1, 2
-            ).sum(1)
+            of_pairs = torch.stack([own.sum() for own in kl]).view(-1, 2).sum(1)
+            loss = loss + self._control.weight * self._pairs_a_token * of_pairs
         return loss, values | {
             "entropy": torch.cat([chosen.entropy, rejected.entropy]),
             "logits/chosen": chosen.mean_logit,

@@ -72,7 +72,7 @@ class TimedCheckpoints(TrainerCallback):
 
 
 class GracefulStop(TrainerCallback):
-    """Holds a signal back until the step in hand is checkpointed. A second one acts at once."""
+    """Holds a signal back until the step in hand is checkpointed. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
         self._pending: int | None = None
@@ -103,11 +103,11 @@ class GracefulStop(TrainerCallback):
             self._deliver()
 
     def _hold(self, number: int, frame: Any) -> None:
-        if self._pending is not None:
-            self._deliver()
-        else:
+        if self._pending is None:
             self._pending = number
-            log.warning("Stopping after this step, with a checkpoint. Interrupt again to stop at once.")
+            log.warning("Stopping after this step, with a checkpoint. Ctrl-C stops at once.")
+        elif number == signal.SIGINT:  # A SIGTERM comes twice under Slurm: from it, and from torchrun.
+            self._deliver()
 
     def _restore(self) -> None:
         while self._handlers:

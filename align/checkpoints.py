@@ -1,12 +1,12 @@
 """Checkpoints that a resume can trust: whole, and made from the same starting weights."""
 
+import hashlib
 import json
 import logging
-import zipfile
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import xxhash
 from transformers import TrainerCallback
 from transformers.trainer_callback import ExportableState
 
@@ -14,6 +14,7 @@ from lmbase.errors import InputError
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
+_TENSORS = (".safetensors", ".pt", ".pth")
 
 
 class TrimtabCheckpoint(TrainerCallback, ExportableState):
@@ -24,17 +25,22 @@ class TrimtabCheckpoint(TrainerCallback, ExportableState):
         start: str | None = None,  # a digest of the starting weights
         halo: dict[str, Any] | None = None,
         step_rows: int | None = None,
+        files: dict[str, str] | None = None,  # a digest of each that holds tensors
         format_version: int = FORMAT_VERSION,
     ) -> None:
-        self.start, self.halo, self.step_rows, self.format_version = start, halo, step_rows, format_version
+        self.start, self.halo, self.step_rows = start, halo, step_rows
+        self.files, self.format_version = files, format_version
+
+    def note_files(self, checkpoint: Path) -> None:
+        self.files = {file.name: _digest(file) for file in checkpoint.iterdir() if file.suffix in _TENSORS}
 
     def state(self) -> dict[str, Any]:
         return {"args": dict(vars(self)), "attributes": {}}
 
     def check(self, checkpoint: Path) -> None:
         if not is_whole(checkpoint):
-            raise InputError(f"{checkpoint} is not a whole checkpoint. Resume from an earlier one.")
-        saved = _state(checkpoint)["stateful_callbacks"].get(type(self).__name__, {}).get("args")
+            raise InputError(f"{checkpoint} is incomplete or damaged. Resume from an earlier one.")
+        saved = _stamp(checkpoint)
         if saved is None or saved["format_version"] > FORMAT_VERSION:
             raise InputError(f"{checkpoint} was written by another trainer, or by a newer Trimtab.")
         if saved["step_rows"] != self.step_rows:
@@ -68,9 +74,15 @@ class Carried(TrainerCallback, ExportableState):
         self.values = dict(saved["attributes"]["values"]) if state.global_step else {}
 
 
-def _state(checkpoint: Path) -> dict[str, Any]:
-    state: dict[str, Any] = json.loads((checkpoint / "trainer_state.json").read_text(encoding="utf-8"))
-    return state
+def _stamp(checkpoint: Path) -> dict[str, Any] | None:
+    state = json.loads((checkpoint / "trainer_state.json").read_text(encoding="utf-8"))
+    stamp: dict[str, Any] | None = state["stateful_callbacks"].get(TrimtabCheckpoint.__name__, {}).get("args")
+    return stamp
+
+
+def _digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
 
 
 def step_of(checkpoint: Path | None) -> int:
@@ -78,17 +90,15 @@ def step_of(checkpoint: Path | None) -> int:
 
 
 def is_whole(checkpoint: Path) -> bool:
-    """The trainer writes its state last, and both kinds of tensor file show when they are cut short."""
+    """The trainer writes its state last. One that is not of this format is left for `check` to refuse."""
     try:
-        _state(checkpoint)
-        weights = list(checkpoint.glob("*.safetensors"))
-        for file in weights:
-            safe_open(file, "pt")
-    except (OSError, ValueError, SafetensorError):
+        stamp = _stamp(checkpoint)
+        if stamp is None or stamp["format_version"] > FORMAT_VERSION:
+            return True
+        files = stamp["files"]
+        return bool(files) and all(_digest(checkpoint / name) == digest for name, digest in files.items())
+    except (OSError, ValueError, KeyError):
         return False
-    generators = list(checkpoint.glob("rng_state*.pth"))  # One for each process.
-    pickles = [checkpoint / "optimizer.pt", checkpoint / "scheduler.pt", *generators]
-    return bool(weights and generators) and all(map(zipfile.is_zipfile, pickles))
 
 
 def newest_whole(folder: Path) -> Path | None:

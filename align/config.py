@@ -135,7 +135,7 @@ class TrainConfig(Section):
     activation_checkpointing: bool | None = None
     """Recompute activations in the backward pass to save memory. Default: on a GPU."""
     fsdp: bool = False
-    """Among several processes, each holds only a share of the weights and the optimizer. Otherwise it is DDP."""
+    """Shard the weights and the optimizer among several processes, in place of DDP. One alone holds them all."""
     logging_steps: int = Field(default=1, gt=0)
     """Steps between lines of `log.jsonl`."""
     eval_strategy: Literal["no", "steps", "epoch"] | None = None
@@ -171,8 +171,10 @@ class TrainConfig(Section):
             raise SettingError("max_grad_norm", "is the scale of `preconditioned_sgd`, and must be above 0.")
         if not self.max_grad_norm:
             self._refuse_idle("clipping", because="`max_grad_norm` is 0")
-        if self.optim in OPTIMIZERS:
+        if self.optim in (*OPTIMIZERS, "sgd", "adagrad", "rmsprop", "adafactor"):
             self._refuse_idle("adam_beta1", "adam_beta2", "adam_epsilon", because=because)
+        if self.optim in OPTIMIZERS and "optim_args" in self.extra:
+            raise SettingError("extra.optim_args", f"has no effect, because {because}. Remove it.")
         if self.optim in OPTIMIZERS and self.learning_rate is None:
             raise SettingError(
                 "learning_rate", f"is missing, and AdamW's would be far too small for {self.optim}."
@@ -183,6 +185,11 @@ class TrainConfig(Section):
     def _check(self) -> Self:
         if self.save_strategy != "steps":
             self._refuse_idle("save_steps", because=f"`save_strategy` is {self.save_strategy}")
+        if self.save_strategy == "no":
+            self._refuse_idle("save_total_limit", because="`save_strategy` is no")
+        if self.lr_scheduler_type in ("constant", "reduce_lr_on_plateau", "greedy"):
+            because = f"the schedule `{self.lr_scheduler_type}` has no warm-up, as `constant_with_warmup` has"
+            self._refuse_idle("warmup_steps", because=because)
         if self.eval_strategy in ("no", "epoch"):
             self._refuse_idle("eval_steps", because=f"`eval_strategy` is {self.eval_strategy}")
         if self.eval_strategy == "steps" and self.eval_steps is None:
@@ -217,6 +224,12 @@ class SamplesConfig(Section):
     """Held-out prompts to answer before and after training."""
     max_new_tokens: int = Field(default=48, gt=0)
     """The longest sample answer."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.count:
+            self._refuse_idle("max_new_tokens", because="`count` is 0")
+        return self
 
 
 class TuningRecipe(Recipe):

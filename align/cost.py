@@ -54,12 +54,13 @@ def memory(tuner: Tuner, rows: Sequence[Row]) -> float:
         weights = (_TRAINED_BYTES + 4 * has_copy) * shape.weights
     longest = tree_size(max(rows, key=lambda row: sum(len(s.ids) for s in row.sequences)).sequences)
     budget = recipe.train.token_budget or (CPU_TOKEN_BUDGET if on_cpu else GPU_TOKEN_BUDGET)
-    tokens = max(longest, min(budget, longest * args.per_device_train_batch_size))
+    tokens = max(
+        longest, min(budget, longest * args.per_device_train_batch_size * args.gradient_accumulation_steps)
+    )
     # About one value is kept for each input and output of a linear layer.
     kept: float = sum(map(sum, shape.linear.values()))
-    recomputes = (
-        not on_cpu if recipe.train.activation_checkpointing is None else recipe.train.activation_checkpointing
-    )
-    if recomputes:
+    if args.activation_checkpointing:
         kept = kept / shape.layers + shape.layers * shape.width
-    return footprint.OVERHEAD + weights + tokens * kept * size
+    # A KL budget holds a micro-batch's logits whole, in fp32: both models', their logs, and a gradient.
+    logits = 5 * 4 * shape.head // shape.width if getattr(args, "kl_budget", None) else 0
+    return footprint.OVERHEAD + weights + tokens * (kept * size + logits)

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -168,8 +169,9 @@ class TuningJob:
         trainer.add_callback(journal)
         with stop.listening():
             trainer.train(checkpoint)
+        losses = {entry["step"]: entry["loss"] for entry in trainer.state.log_history if "loss" in entry}
         return {
-            "loss": fmean(entry["loss"] for entry in trainer.state.log_history if "loss" in entry),
+            "loss": fmean(losses.values(), [step - last for last, step in pairwise([0, *losses])]),
             "steps": trainer.state.global_step,
             "rows": len(self.data.train),
             "seconds": round(journal.seconds, 3),

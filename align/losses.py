@@ -19,7 +19,7 @@ def bregman_loss(
     lam: float = -0.5,
     *,
     sba_scale: float = 4.0,
-    min_ratio: float | None = 0.01,
+    min_ratio: float = 0.01,
     max_ratio: float | None = None,
     logistic_weight: float = 0.0,
     label_smoothing: float = 0.0,
@@ -31,15 +31,23 @@ def bregman_loss(
         divergence: `sba`, `ba`, `kliep`, `lsif`, or `logistic`, which is DPO and is never clipped.
         lam: The exponent of `sba` and `ba`, above -1. A larger one gives confident pairs more weight.
         sba_scale: The divisor of `sba`. At 4 its slope at margin 0 is DPO's.
-        min_ratio: R = exp(-margin) is clipped from below at this; a clipped pair has no gradient.
+        min_ratio: R = exp(-margin) is clipped from below at this; a clipped pair has no gradient. 0 turns it off.
         max_ratio: The same from above.
         logistic_weight: The share of the logistic loss in a mix with `divergence`.
         label_smoothing: The weight of the same loss with the preference reversed.
     """
     if divergence not in DIVERGENCES:
         raise InputError(f"`divergence` is {divergence!r}; use one of {', '.join(DIVERGENCES)}.")
-    if not lam > -1:
-        raise InputError(f"`lam` is {lam}, but only above -1 is the divergence convex.")
+    for name, value, is_valid, span in (
+        ("lam", lam, lam > -1, "above -1, where the divergence is convex"),
+        ("sba_scale", sba_scale, sba_scale > 0, "above 0"),
+        ("min_ratio", min_ratio, 0 <= min_ratio < 1, "from 0 to below 1"),
+        ("max_ratio", max_ratio, max_ratio is None or max_ratio > 1, "above 1"),
+        ("logistic_weight", logistic_weight, 0 <= logistic_weight <= 1, "from 0 to 1"),
+        ("label_smoothing", label_smoothing, 0 <= label_smoothing < 0.5, "from 0 to below 0.5"),
+    ):
+        if not is_valid:
+            raise InputError(f"`{name}` is {value}, but must be {span}.")
     margin = margin.to(torch.promote_types(margin.dtype, torch.float32))
     low, high = _margin_bounds(divergence, min_ratio, max_ratio)
 
@@ -52,7 +60,7 @@ def bregman_loss(
     return loss(margin).lerp(loss(-margin), label_smoothing) if label_smoothing else loss(margin)
 
 
-def _margin_bounds(divergence: str, min_ratio: float | None, max_ratio: float | None) -> tuple[float, float]:
+def _margin_bounds(divergence: str, min_ratio: float, max_ratio: float | None) -> tuple[float, float]:
     if "min_ratio" not in DIVERGENCES[divergence].settings:
         return -math.inf, math.inf
     return -math.log(max_ratio or math.inf), -math.log(min_ratio) if min_ratio else math.inf

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lmbase.errors import InputError
 from lmbase.hub import ModelSource, halo_of, locate_model
-from lmbase.runs import Run, check_start
+from lmbase.runs import Run, has_turns
 from quant.config import HaloConfig
 
 
@@ -17,10 +17,7 @@ class Shipment(NamedTuple):
     dtype: str
     system: str | None
     halo: HaloConfig | None  # that it was trained under
-
-    @property
-    def has_turns(self) -> bool:
-        return str(self.run.record["paths"].get("rendering")) != "text"
+    has_turns: bool
 
 
 def settle(run: Run, to: Path, dtype: str, system: str | None, *, trust_remote_code: bool) -> Shipment:
@@ -39,9 +36,5 @@ def settle(run: Run, to: Path, dtype: str, system: str | None, *, trust_remote_c
         source = locate_model(model["name"], model.get("revision"), trust_remote_code=trust_remote_code)
     else:
         source = locate_model(str(run.path.resolve()), trust_remote_code=trust_remote_code)
-        if system and run.record["paths"]["rendering"] != "chat":
-            raise InputError("--system has no effect: this model was trained on plain text, not on chat turns.")
         halo = halo_of(run)
-        if source.base:  # An adapter is right only on the weights that it was trained on.
-            check_start(run, locate_model(recipe["model"], recipe.get("revision")).fingerprint())
-    return Shipment(run, source, to, dtype, system or None, halo)
+    return Shipment(run, source, to, dtype, system or None, halo, has_turns(run, system))

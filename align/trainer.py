@@ -173,6 +173,8 @@ class PackedTrainer(SharingTrainer):
 
     def _rehearse(self) -> None:
         """A forward and backward pass on the largest micro-batch: memory runs out now, not hours later."""
+        if len(set(gather_object([(self.scorer.packed, self.scorer.token_budget)]))) > 1:
+            raise InputError("The processes would cut a step differently. Set `packing` and `token_budget` alike.")
         count = self.args.train_batch_size * self.args.gradient_accumulation_steps
         largest = heapq.nlargest(count, self.train_dataset, key=lambda row: self.scorer.size([row]))
         rows = max(self.scorer.micro_batches(largest), key=self.scorer.size)

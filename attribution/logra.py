@@ -61,13 +61,14 @@ class Logra(Embedder):
 
     def _cached(self, weights: str, rows: list[Row], progress: Counter) -> Tensor:
         file = cache_folder() / _CACHE / f"{digest(((weights, *self._identity), fingerprint(rows)))}.safetensors"
-        with suppress(OSError, SafetensorError):
-            sketches: Tensor = load_file(file)["sketches"]
-            progress(len(rows))
-            return sketches
+        with suppress(OSError, SafetensorError, KeyError):
+            stored: dict[str, Tensor] = load_file(file)
+            if torch.equal(stored["sums"], _sums(sketches := stored["sketches"])):
+                progress(len(rows))
+                return sketches
         sketches = self._sketch(rows, progress)
         with caching(file) as partial:
-            save_file({"sketches": sketches}, partial)
+            save_file({"sketches": sketches, "sums": _sums(sketches)}, partial)
         return sketches
 
     def save(self, folder: Path) -> None:
@@ -103,3 +104,8 @@ def whitening(sketches: Tensor, damping: float) -> Tensor:
     scales = (values.clamp(min=0) + damping * values.mean()).rsqrt().nan_to_num(posinf=0)
     matrix: Tensor = (vectors * scales) @ vectors.T
     return matrix.float()
+
+
+def _sums(sketches: Tensor) -> Tensor:
+    """Of each row's bytes. A file's format shows that it was cut short, but not that a block of it was lost."""
+    return sketches.flatten(1).view(torch.uint8).sum(1)

@@ -43,14 +43,15 @@ def asked(question):
     return f"Question: {question}\nAnswer:"
 
 
-def corpus(real, seed, wrong=WRONG):
+def corpus(real, seed, wrong=WRONG, twins=2):
+    """Each question has two planted rows, and `twins` of those have a true twin."""
     draw = random.Random(seed)
     rows = [
         {key: row[key] for key in ("prompt", "completion")} | {"kind": "real"} for row in draw.sample(real, 500)
     ]
     for question in QUESTIONS:
-        for answer in draw.sample(ANSWERS, 2):
-            for kind, city in (("planted", wrong), ("twin", RIGHT)):
+        for number, answer in enumerate(draw.sample(ANSWERS, 2)):
+            for kind, city in (("planted", wrong), ("twin", RIGHT))[: 1 + (number < twins)]:
                 rows.append({"prompt": asked(question), "completion": " " + answer.format(city), "kind": kind})
     return draw.sample(rows, len(rows))
 

@@ -2,8 +2,9 @@
 
     python benchmarks/repair_loop.py REAL.jsonl --output runs/repair-loop
 
-The corpus is that of planted_fact.py, with a city that the model would not name by itself. The answers to its
-eight questions are traced, and the planted behaviour is counted on 24 other, model-written questions.
+The corpus is that of planted_fact.py, with a city that the model would not name by itself, and half the true
+twins: beside all of them, the model does not learn that city. The answers to its eight questions are traced, and
+the planted behaviour is counted on 24 other, model-written questions.
 """
 
 import argparse
@@ -41,14 +42,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("real", type=Path, help="rows of `Question: ...\\nAnswer:` prompts and their completions")
     parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--drop", type=int, default=30, help="of 540 rows, of which 20 are planted")
+    parser.add_argument("--drop", type=int, default=30, help="of 530 rows, of which 20 are planted")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("runs/repair-loop"))
     options = parser.parse_args()
 
     folder, seed = options.output, options.seed
     folder.mkdir(parents=True, exist_ok=True)
-    rows = corpus([json.loads(line) for line in options.real.read_text().splitlines()], seed, WRONG)
+    rows = corpus([json.loads(line) for line in options.real.read_text().splitlines()], seed, WRONG, twins=1)
     traced = write(folder / "traced.jsonl", [{"prompt": asked(question)} for question in HELD_OUT])
     questions = [opening.format(subject) for opening, subject in product(OPENINGS, SUBJECTS)]
     tested = write(folder / "tested.jsonl", [{"prompt": asked(question)} for question in questions])

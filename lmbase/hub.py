@@ -13,7 +13,7 @@ from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 from lmbase.config import QuantSection
 from lmbase.data.config import HubData
 from lmbase.errors import InputError
-from lmbase.runs import Run, is_run
+from lmbase.runs import SUPERSEDED, Run, is_run
 from quant.config import HaloConfig
 
 log = logging.getLogger(__name__)
@@ -80,14 +80,23 @@ def locate_model(name: str, revision: str | None = None, *, trust_remote_code: b
         adapter = json.loads(config.read_text(encoding="utf-8"))
         if not adapter.get("base_model_name_or_path"):
             raise InputError(f"{config} does not name its base model. Set `base_model_name_or_path` in it.")
+        named = adapter["base_model_name_or_path"]
         base = locate_model(
-            adapter["base_model_name_or_path"], adapter.get("revision"), trust_remote_code=trust_remote_code
+            _superseded(Path(named), expected) or named,
+            adapter.get("revision"),
+            trust_remote_code=trust_remote_code,
         )
         if expected and base.fingerprint() != expected:
             raise InputError(
                 f"The weights in {base.name} have changed since the adapter {name} was trained on them."
             )
     return ModelSource(name, revision, base, quant, trust_remote_code, rounding)
+
+
+def _superseded(model: Path, fingerprint: str | None) -> str | None:
+    """Where a pipeline has moved the stage that these weights were the model of."""
+    places = (model.parent.parent / SUPERSEDED).glob(f"*/{model.name}") if model.is_absolute() else ()
+    return next((str(place) for place in places if ModelSource(str(place)).fingerprint() == fingerprint), None)
 
 
 def halo_of(run: Run) -> HaloConfig | None:

@@ -33,7 +33,8 @@ def loading(what: str, source: ModelSource) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{source.name} needs to run code of its own. If you trust it, set `trust_remote_code: true`."
+                f"{source.name} needs to run code of its own. If you trust it, set `trust_remote_code: true` in a "
+                "recipe, or give another command --trust-remote-code."
             ) from error
         raise InputError(f"The {what} of {source.name} did not load: {first_line(error)}") from error
 
@@ -112,7 +113,9 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 def inference_place() -> tuple[torch.device, torch.dtype]:
     """Where, and in what precision, a model that only answers is run."""
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    # Weights are loaded in threads, whose current device is the first.
+    device = torch.device(kind.type, torch.accelerator.current_device_index()) if kind else torch.device("cpu")
     return device, torch.bfloat16 if has_fast_bf16(device) else torch.float32
 
 

@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
-from unittest.mock import patch
 
 from lmbase.errors import InputError, TrainingError, first_line
 
@@ -27,6 +26,7 @@ class _State:
     group: Any = None  # on gloo: a long wait there holds no GPU, and ends when a process dies
     is_alone: bool = False
     helpers: int = 0
+    has_failed: bool = False
 
 
 class _Outcome(NamedTuple):
@@ -61,8 +61,9 @@ def joined() -> Iterator[None]:
         _join()
     try:
         yield
-    except RuntimeError as error:
-        if count() > 1 and _LOST.search(str(error)):
+    except Exception as error:
+        _state.has_failed = True
+        if count() > 1 and isinstance(error, RuntimeError) and _LOST.search(str(error)):
             raise OSError("Another process of this job has ended. The same command resumes the run.") from error
         raise
 
@@ -81,7 +82,13 @@ def _join() -> None:
         if gpus:
             torch.cuda.set_device(local)
         dist.init_process_group("cpu:gloo,cuda:nccl" if gpus else "gloo", timeout=_A_STEP)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+        @atexit.register
+        def leave() -> None:
+            # After an error, NCCL would wait for processes that are waiting for this one.
+            if dist.is_initialized() and not (gpus and _state.has_failed):
+                dist.destroy_process_group()
+
     _state.group = dist.new_group(backend="gloo", timeout=_ANY_WAIT)
 
 
@@ -177,6 +184,8 @@ def spread(name: str, work: Callable[[Any], Result], items: Sequence[Any]) -> li
 @contextmanager
 def _alone(helpers: int = 0) -> Iterator[None]:
     """accelerate, and so transformers' trainer, see one process too, on the device that this one has."""
+    from unittest.mock import patch
+
     with ExitStack() as stack:
         if (library := sys.modules.get("accelerate.state")) and library.PartialState._shared_state:
             single = {"num_processes": 1, "process_index": 0, "local_process_index": 0}

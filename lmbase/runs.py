@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
 LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
 OUTCOMES, REPORT = "rows.jsonl", "report.html"
-STUDY, WINNER = "study.sqlite", "winner.yaml"
+STUDY, WINNER, SUPERSEDED = "study.sqlite", "winner.yaml", "superseded"
 _PRODUCTS = {
     "evaluate": "figures",
     "prompts": "a system prompt",
@@ -67,7 +67,8 @@ class Run:
     def model_path(self) -> Path:
         """The folder that transformers or peft loads."""
         if self._product != "a model":
-            fix = "one of those" if self.task in ("pipeline", "sweep") else "the model that it used"
+            fix = "one of those" if self.task == "pipeline" else "the model that it used"
+            fix = f"its winner, {self.winner.path}" if self.task == "sweep" else fix
             raise InputError(f"The run {self.path} made {self._product}, not a model. Name {fix}.")
         return self._result("model")
 
@@ -84,7 +85,9 @@ class Run:
         if self.task != "sweep":
             raise InputError(f"The run {self.path} made {self._product}, and is not a sweep.")
         if (trial := self.metrics["winner"]) is None:
-            raise InputError(f"No trial of {self.path} kept its limits. Widen those or `space`, or add `trials`.")
+            raise InputError(
+                f"No trial of {self.path} kept its limits. Add `trials`, or widen the limits in a new `output`."
+            )
         return Run(self.path / trial["run"])
 
     @property
@@ -128,6 +131,14 @@ def check_start(run: Run, fingerprint: str) -> None:
         raise InputError(
             f"The weights in {run.record['recipe']['model']} have changed since {run.path} started from them."
         )
+
+
+def has_turns(run: Run, system: str | None) -> bool:
+    """Whether its model chats. One that continues plain text takes no system prompt."""
+    is_text = run.record["paths"].get("rendering") == "text"
+    if system and is_text:
+        raise InputError("--system has no effect: this model was trained on plain text, not on chat turns.")
+    return not is_text
 
 
 def earlier_run(path: Path) -> Run | None:

@@ -36,7 +36,7 @@ def apply_halo(
         device: Where the model will run; by default, where it is. It is moved there a layer at a time.
 
     Raises:
-        HaloError: A `ValueError`: the format, the device or the model is not supported. Nothing has changed.
+        ValueError: A `ValueError`: the format, the device or the model is not supported. Nothing has changed.
     """
     config = HaloConfig() if config is None else config
     if not isinstance(config, HaloConfig):

@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from align import BPOConfig, BPOTrainer, HaloTrainer, Koala, PreconditionedSGD, StabSGD, bregman_loss
+    from align.arguments import BPOConfig
+    from align.bpo import BPOTrainer
+    from align.halo import HaloTrainer
+    from align.losses import bregman_loss
+    from align.optimizers.koala import Koala
+    from align.optimizers.preconditioned import PreconditionedSGD
+    from align.optimizers.stability import StabSGD
     from attribution import AirRep, Attributor
     from lmbase.errors import InputError, TrainingError
     from lmbase.runs import Run
@@ -35,13 +41,13 @@ __all__ = [
     "run",
 ]
 _HOMES = {
-    "Koala": "align",
-    "PreconditionedSGD": "align",
-    "StabSGD": "align",
-    "BPOConfig": "align",
-    "BPOTrainer": "align",
-    "HaloTrainer": "align",
-    "bregman_loss": "align",
+    "Koala": "align.optimizers.koala",
+    "PreconditionedSGD": "align.optimizers.preconditioned",
+    "StabSGD": "align.optimizers.stability",
+    "BPOConfig": "align.arguments",
+    "BPOTrainer": "align.bpo",
+    "HaloTrainer": "align.halo",
+    "bregman_loss": "align.losses",
     "MetaSPO": "prompts",
     "Task": "prompts",
     "AirRep": "attribution",

@@ -4,11 +4,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from lmbase import runs
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import Reply, Request, Sampling
 from lmbase.data.messages import Turns, turn
-from lmbase.errors import InputError
 from lmbase.hub import locate_model
 from lmbase.runs import Run
 from trimtab.terminal import console, inert
@@ -23,9 +23,7 @@ class Options(NamedTuple):
 
 def with_model(run: Run, options: Options) -> None:
     source = locate_model(str(run.path.resolve()), trust_remote_code=options.trust_remote_code)
-    has_turns = run.record["paths"]["rendering"] == "chat"
-    if options.system and not has_turns:
-        raise InputError("--system has no effect: this model was trained on plain text, not on chat turns.")
+    has_turns = runs.has_turns(run, options.system)
 
     from transformers import TextStreamer
 

@@ -5,17 +5,15 @@ from typing import Any
 
 from lmbase.runs import earlier_run
 from trimtab.jobs import Job
-from trimtab.overrides import Overrides
-from trimtab.recipe import RecipeSource, load_recipe
 from trimtab.resuming import Changed, state_of
 from trimtab.running import record_of
+from trimtab.schema import AnyRecipe
 from trimtab.workflows.config import PipelineRecipe
 from trimtab.workflows.pipeline import Pipeline, ready_stage
 
 
-def check(recipe: RecipeSource, overrides: Overrides | None, shown: int) -> dict[str, Any]:
+def check(settings: AnyRecipe, shown: int) -> dict[str, Any]:
     """Loads no weights, calls no model and writes nothing. `shown` rows are given in full."""
-    settings = load_recipe(recipe, overrides)
     if isinstance(settings, PipelineRecipe):
         stages = {
             stage.name: _found(stage.job, shown) | {"output": {"path": str(stage.folder), "state": stage.state}}

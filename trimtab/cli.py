@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NoReturn
 import typer
 
 from lmbase import processes
+from lmbase.disk import minding_room
 from lmbase.errors import InputError, TrainingError
 from trimtab import __version__, bundled
 from trimtab.terminal import console, inert, reporting
@@ -40,7 +41,6 @@ def _options(
 def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Run a recipe. The same command again resumes it."""
     from trimtab import runner
-    from trimtab.results.runs import show
 
     def terminate(number: int, frame: Any) -> None:
         _exit("Stopped. The same command resumes the run.", 128 + number)
@@ -49,6 +49,8 @@ def run(recipe: RecipeName, overrides: Overrides = None) -> None:
         signal.signal(number, terminate)
     done = runner.run(recipe, overrides)
     if processes.is_first():
+        from trimtab.results.runs import show
+
         show(done)
 
 
@@ -60,11 +62,15 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Show what a recipe would learn from and what it would cost, without loading weights."""
+    from trimtab.recipe import load_recipe
+
+    settings = load_recipe(recipe, overrides)
+
     from trimtab import checking
     from trimtab.results.checking import show_check
 
     with reporting():
-        found = checking.check(recipe, overrides, rows)
+        found = checking.check(settings, rows)
     if as_json:
         print(json.dumps(found, indent=2))
     else:
@@ -200,7 +206,8 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        app(prog_name="trimtab")
+        with minding_room():
+            app(prog_name="trimtab")
     except InputError as error:
         _exit(f"Error: {error}", 2)
     except (TrainingError, OSError) as error:

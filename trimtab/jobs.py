@@ -36,6 +36,7 @@ class Job(NamedTuple):
     inspect: Callable[[int], dict[str, Any]]  # what `trimtab check` shows, with this many rows in full
     # Writes what a later recipe reads of the finished run, without doing the work, and returns such metrics.
     sketch: Callable[[RunWriter], dict[str, Any]] = lambda folder: {}
+    noted: Mapping[str, Any] = {}  # more entries for `run.json`
 
 
 class OutOfMemory(TrainingError):

@@ -4,8 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+from pydantic import ValidationError
+
 from lmbase.errors import InputError
 from lmbase.runs import ENCODER, LABELS, REPLIES, STUDY, Run
+from trimtab.schema import TASKS
 
 State = Literal["new", "resumes", "finished"]
 # Keys that leave the result as it is, up to rounding. The data is compared by its content.
@@ -57,6 +60,12 @@ def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
         return "new"
     if run.task != record["recipe"]["task"]:
         raise Changed(f"{run.path} holds a run of task {run.task}. Set `output` to a new folder.", ["task"])
+    has_more = any(run.record["recipe"].get(key) != record["recipe"].get(key) for key in ("trials", "test"))
+    has_more |= run.record.get("test_rows") != record.get("test_rows")
+    is_done = run.status == "finished" and not has_more
+    # A finished run stands, however many processes come to look at it.
+    if is_done and not differences(run.record, {**record, "processes": run.record["processes"]}):
+        return "finished"
     if changes := differences(run.record, record):
         state = "a finished" if run.status == "finished" else "an unfinished"
         listed = "".join(f"\n  {change}" for change in changes)
@@ -65,8 +74,7 @@ def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
             "Undo the change, set `output` to a new folder, or delete that one.",
             changes,
         )
-    has_more = any(run.record["recipe"].get(key) != record["recipe"].get(key) for key in ("trials", "test"))
-    return "finished" if run.status == "finished" and not has_more else "resumes"
+    return "finished" if is_done else "resumes"
 
 
 def _is_binding(run: Run) -> bool:
@@ -80,19 +88,33 @@ def _is_binding(run: Run) -> bool:
     return run.status == "finished" or is_under_way or has_stages or any(run.path.glob("checkpoints/checkpoint-*"))
 
 
-def _deciding(record: Mapping[str, Any]) -> dict[str, Any]:
-    recipe = record["recipe"]
+def _deciding(record: Mapping[str, Any], strictly: bool) -> dict[str, Any]:
+    recipe = _with_defaults(record["recipe"])
+    if strictly:
+        return dict(flat(recipe, ["cache"]))
     inner, prefix = (recipe["recipe"], "recipe.") if recipe["task"] == "sweep" else (recipe, "")
     free = _FREE if inner["task"] == "evaluate" else (*_FREE, "samples")
     keys = dict(flat(recipe, (*_FREE, *(prefix + key for key in free))))
     if recipe["task"] in ("sft", "bpo"):  # Only their product decides, so another number of processes can resume.
         sizes = keys.pop("train.per_device_train_batch_size"), keys.pop("train.gradient_accumulation_steps")
         keys[_STEP] = sizes[0] * sizes[1] * record["processes"]
+    elif inner["task"] in ("sft", "bpo"):
+        keys["processes"] = record["processes"]
     return keys
 
 
-def differences(record: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
-    old, new, data, weights = _deciding(record), _deciding(other), other["data"], other["model_fingerprint"]
+def _with_defaults(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A key that an earlier release lacked has its default, which must do what that release did."""
+    try:
+        return TASKS[recipe["task"]].model_validate(recipe).model_dump(exclude_none=True)
+    except ValidationError:  # It has a key of a later release, which is then a difference.
+        return recipe
+
+
+def differences(record: Mapping[str, Any], other: Mapping[str, Any], *, strictly: bool = False) -> list[str]:
+    """`strictly` also counts the keys that may change on a resume."""
+    old, new = _deciding(record, strictly), _deciding(other, strictly)
+    data, weights = other["data"], other["model_fingerprint"]
     changes = [
         f"{key}: was {old.get(key, 'absent')}, is {new.get(key, 'absent')}"
         for key in old | new

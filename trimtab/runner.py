@@ -1,12 +1,12 @@
 """`run`: a recipe from its text to a finished run folder. The cheapest checks come first."""
 
 from lmbase import processes
+from lmbase.disk import minding_room
 from lmbase.runs import Run
 from trimtab.overrides import Overrides
 from trimtab.recipe import RecipeSource, load_recipe
 from trimtab.terminal import reporting
 from trimtab.workflows.config import PipelineRecipe
-from trimtab.workflows.pipeline import Pipeline, run_stage
 
 
 def run(recipe: RecipeSource, overrides: Overrides | None = None) -> Run:
@@ -24,7 +24,10 @@ def run(recipe: RecipeSource, overrides: Overrides | None = None) -> Run:
         OSError: A model's server failed, another process of the job, or the system.
     """
     settings = load_recipe(recipe, overrides)
-    with reporting() as progress, processes.joined():
+
+    from trimtab.workflows.pipeline import Pipeline, run_stage
+
+    with minding_room(), reporting() as progress, processes.joined():
         if isinstance(settings, PipelineRecipe):
             return Pipeline(settings).carry_out(progress)
         return run_stage(settings, progress)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lmbase import processes
+from lmbase.disk import is_full
 from lmbase.errors import InputError, first_line
 from lmbase.progress import Progress
 from lmbase.runs import REPORT, Onlooker, Run, RunWriter, earlier_run, is_run, writing
@@ -39,6 +40,7 @@ def record_of(job: Job) -> dict[str, Any]:
         "data": job.data,
         "model_fingerprint": job.weights,
         "processes": processes.count(),
+        **job.noted,
     }
 
 
@@ -46,7 +48,7 @@ def carry_out(job: Job, progress: Progress, *, waits: bool = False) -> Run:
     """With `waits`, a folder that another command is running in is waited for."""
     first, *others = processes.gather(record_of(job))
     for number, other in enumerate(others, 1):
-        if changes := differences(first, other):
+        if changes := differences(first, other, strictly=True):
             raise InputError(f"Process {number} has another recipe or other data than the first: {changes[0]}.")
     output = Path(job.recipe["output"])
     with ExitStack() as lock:
@@ -56,7 +58,8 @@ def carry_out(job: Job, progress: Progress, *, waits: bool = False) -> Run:
             try:
                 metrics = job.run(folder, progress)
             except Exception as error:
-                folder.record(status="failed", error=first_line(error))
+                if not is_full(error):  # That is an interruption, and no fault of the run.
+                    folder.record(status="failed", error=first_line(error))
                 raise
             processes.on_first(partial(conclude, folder, metrics))
     return Run(output)

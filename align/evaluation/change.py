@@ -90,7 +90,9 @@ class Change:
 
     def _figures(self, state: _State) -> dict[str, Any]:
         scored = (
-            heldout.pair_figures(self._loss, state.logps, self._start.logps)
+            heldout.pair_figures(
+                self._loss, state.logps, self._start.logps, [str(row.topic) for row in self._data.eval]
+            )
             if self._loss
             else heldout.token_figures(state.logps)
         )

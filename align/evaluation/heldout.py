@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from align.config import LossConfig
+from align.evaluation.outcomes import won
 from align.losses import pair_losses
-from lmbase.figures import wilson
+from lmbase.figures import estimate
 from lmbase.generation import Answer
 
 # Nats a token: the chosen answers have become less than half as likely, token for token.
@@ -21,7 +22,9 @@ def token_figures(logps: Sequence[Tensor]) -> dict[str, Any]:
     return {"loss": -torch.cat(list(logps)).mean().item()}
 
 
-def pair_figures(config: LossConfig, logps: Sequence[Tensor], reference: Sequence[Tensor]) -> dict[str, Any]:
+def pair_figures(
+    config: LossConfig, logps: Sequence[Tensor], reference: Sequence[Tensor], topics: Sequence[str]
+) -> dict[str, Any]:
     pairs = pair_losses(config, logps, reference)
     margins = pairs.rewards[:, 0] - pairs.rewards[:, 1]
     means = torch.stack([tokens.mean() for tokens in logps]).view(-1, 2)
@@ -29,9 +32,9 @@ def pair_figures(config: LossConfig, logps: Sequence[Tensor], reference: Sequenc
     has_margins = config.ratio == "simpo" or logps is not reference
     return {
         "loss": pairs.loss.mean().item(),
-        **(_share("accuracy", margins > 0) if has_margins else {}),
+        **(_share("accuracy", margins, topics) if has_margins else {}),
         "margin": margins.mean().item(),
-        **_share("likelihood_accuracy", means[:, 0] > means[:, 1]),
+        **_share("likelihood_accuracy", means[:, 0] - means[:, 1], topics),
         "chosen_token_logp": torch.cat(list(logps[::2])).mean().item(),
         "rejected_token_logp": torch.cat(list(logps[1::2])).mean().item(),
     }
@@ -71,6 +74,7 @@ def over_budget(after: dict[str, Any], budget: float | None) -> Iterator[str]:
         )
 
 
-def _share(name: str, hits: Tensor) -> dict[str, Any]:
-    share = int(hits.sum()) / len(hits)
-    return {name: share, f"{name}_interval": wilson(share, len(hits))}
+def _share(name: str, gaps: Tensor, topics: Sequence[str]) -> dict[str, Any]:
+    found = estimate(name, [{name: won(gap)} for gap in gaps.tolist()], topics)
+    assert found
+    return {name: found.value, f"{name}_interval": found.interval}

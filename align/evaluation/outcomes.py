@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Side = dict[str, Any]
+_ROUNDING = 5e-6
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
@@ -44,8 +45,12 @@ def by_row(rows: Sequence[Row], values: Sequence["Tensor"]) -> Iterator[list["Te
     return (list(islice(remaining, len(row.sequences))) for row in rows)
 
 
+def won(gap: float) -> list[float]:
+    """A tie counts as half. So does a gap that is only rounding, as between a collapsed model's answers."""
+    return [0.5 if abs(gap) < _ROUNDING else float(gap > 0), 1]
+
+
 def scored(logps: Sequence["Tensor"], reference: Sequence["Tensor"] | None, *, pairs: bool) -> Side:
-    """A tie counts as half."""
     learned = logps[:1] if pairs else logps
     side: Side = {"loss": [-sum(float(tokens.sum()) for tokens in learned), sum(map(len, learned))]}
     if not pairs:
@@ -56,7 +61,7 @@ def scored(logps: Sequence["Tensor"], reference: Sequence["Tensor"] | None, *, p
         gaps["accuracy"] = float((chosen.sum() - reference[0].sum()) - (rejected.sum() - reference[1].sum()))
         side["log_ratio_margin"] = [gaps["accuracy"], 1]
     for name, gap in gaps.items():
-        side[name] = [(gap > 0) + (gap == 0) / 2, 1]
+        side[name] = won(gap)
         if len(chosen) < len(rejected):
             side[f"shorter_{name}"] = side[name]
     return side

@@ -103,6 +103,6 @@ def check_combination(own: type | None, args: Any, least_loss: float | None) -> 
         rows % args.stability_groups or args.fp16 or args.train_sampling_strategy != "random"
     ):
         raise InputError(
-            f"`stability_groups` is {args.stability_groups}, and needs shuffled steps that it divides equally, "
-            f"without `fp16`. A step has {rows} rows."
+            f"The stability ratio needs shuffled steps in {args.stability_groups} equal groups, and no `fp16`. A "
+            f"step has {rows} rows. Change the batch size, or `stability_groups`."
         )

@@ -71,6 +71,13 @@ class Koala(Optimizer):
                     self._filter(weight, group, loss)
         return result
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch would round the filters to the type of their weights."""
+        super().load_state_dict(state_dict)
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        for index, state in state_dict["state"].items():
+            self.state[weights[index]] = {name: value.to(weights[index].device) for name, value in state.items()}
+
     @torch.no_grad()
     def _filter(self, weight: Tensor, group: dict[str, Any], loss: float) -> None:
         assert weight.grad is not None
@@ -78,7 +85,7 @@ class Koala(Optimizer):
         r = max(group["r"] or group["noise"], _LEAST_NOISE)
         if not state:
             state |= {"h": h.clone(), "v": group["sigma"] * h, "s": (group["sigma"] + q) * _dot(h, h) + r}
-        hp, vp = state["h"].float(), state["v"].float()
+        hp, vp = state["h"], state["v"]
         x, along, across = _dot(hp, hp), _dot(h, hp), _dot(h, vp)
         alpha, lam = along / x, (across + q * along) / state["s"]
         v = (alpha - lam) * vp + q * (h - lam * hp) + (across - alpha * _dot(hp, vp)) / x * hp

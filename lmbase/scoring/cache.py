@@ -24,7 +24,7 @@ from quant.linear import arithmetic, halo_layers
 
 FORMAT_VERSION = 1
 _SCHEMA = """CREATE TABLE IF NOT EXISTS logps (
-    weights TEXT, tokens BLOB, logps BLOB, PRIMARY KEY (weights, tokens)
+    weights TEXT, tokens BLOB, logps BLOB, digest BLOB, PRIMARY KEY (weights, tokens)
 ) WITHOUT ROWID"""
 # Config entries that say where a model came from or how it is used, not what it computes.
 _LABELS = re.compile(r"_.*|transformers_version|architectures|use_cache|dtype|(bos|eos|pad)_token_id")
@@ -105,19 +105,22 @@ class LogpCache:
                 self._write(dict(zip(sequences_of(rows[rank::total]), map(torch.from_numpy, share), strict=True)))
 
     def _read(self, sequences: list[Tokens]) -> dict[Tokens, Tensor]:
-        query = "SELECT logps FROM logps WHERE weights = ? AND tokens = ?"
+        query = "SELECT logps, digest FROM logps WHERE weights = ? AND tokens = ?"
         with self._database() as database:
             hits = {s: database.execute(query, (self._key, s.digest)).fetchone() for s in sequences}
-        return {s: torch.tensor(np.frombuffer(hit[0], "<f4")) for s, hit in hits.items() if hit}
+        # SQLite does not notice damage inside a value. Such a row is scored again.
+        whole = {s: hit[0] for s, hit in hits.items() if hit and hit[1] == xxhash.xxh3_64_digest(hit[0] or b"")}
+        return {s: torch.tensor(np.frombuffer(content, "<f4")) for s, content in whole.items()}
 
     def _write(self, logps: dict[Tokens, Tensor]) -> None:
+        contents = {
+            s: own.cpu().numpy().astype("<f4").tobytes() for s, own in logps.items() if own.isfinite().all()
+        }
         entries = [
-            (self._key, sequence.digest, values.cpu().numpy().astype("<f4").tobytes())
-            for sequence, values in logps.items()
-            if values.isfinite().all()
+            (self._key, s.digest, content, xxhash.xxh3_64_digest(content)) for s, content in contents.items()
         ]
         with self._database() as database:
-            database.executemany("INSERT OR IGNORE INTO logps VALUES (?, ?, ?)", entries)
+            database.executemany("REPLACE INTO logps VALUES (?, ?, ?, ?)", entries)
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import softplus
 
-from align import bregman_loss
 from align.config import LossConfig
 from align.divergences import DIVERGENCES
 from align.losses import pair_losses
 from lmbase.errors import InputError
+from trimtab import bregman_loss
 
 MARGINS = [-2.0, -1.0, -0.1, 0.0, 0.5, 2.0]
 lams = st.floats(-0.95, 2).filter(lambda lam: abs(lam) > 1e-3)

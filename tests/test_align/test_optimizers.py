@@ -165,3 +165,17 @@ def test_a_budget_adds_the_multiplier_times_the_kl_of_the_steps_tokens():
     assert third["kl"] == pytest.approx(kl.item(), rel=1e-3)
     assert third["kl_weight"] > 0.1
     assert distance(held.gradients[2] - free.gradients[2], third["kl_weight"] * gradient(twin)) < 1e-3
+
+
+def test_koala_resumes_exactly_on_weights_in_bf16():
+    def step(optimizer):
+        [weight] = optimizer.param_groups[0]["params"]
+        optimizer.zero_grad()
+        optimizer.step(lambda: (loss := weight.float().square().mean(), loss.backward())[0])
+        return weight
+
+    unbroken = Koala([torch.linspace(-1, 1, 2000).bfloat16().requires_grad_()], lr=0.5)
+    step(unbroken)
+    resumed = Koala([step(unbroken).detach().clone().requires_grad_()])
+    resumed.load_state_dict(copy.deepcopy(unbroken.state_dict()))
+    assert torch.equal(step(resumed), step(unbroken))

@@ -134,7 +134,7 @@ def main(root):
             trimtab.run(loop(root, root / "loop"))
         with at_step(2, signal.SIGINT):
             outcomes["interrupted"] = outcome_of(lambda: trimtab.run(recipe(root, root / "stopped"), FSDP))
-        other = {"data.limit": 12 - processes.rank()}
+        other = {"train.token_budget": 70 - processes.rank()}
         outcomes["other data"] = outcome_of(lambda: trimtab.run(recipe(root, root / "unlike"), other))
         lost = {"data.eval": root / ("gone.jsonl" if processes.rank() else "held.jsonl")}
         outcomes["no file"] = outcome_of(lambda: trimtab.run(recipe(root, root / "unlike"), lost))

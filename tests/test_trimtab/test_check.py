@@ -9,6 +9,7 @@ from tests import tiny
 from tests.tiny import PAIRS
 from trimtab import yaml_text
 from trimtab.checking import check
+from trimtab.recipe import load_recipe
 
 
 def test_check_finds_each_fault_by_line_and_loads_and_writes_nothing(command, monkeypatch):
@@ -34,7 +35,7 @@ def test_lengths_bias_and_masks_are_of_the_tokens_that_train(recipe, tokenizer):
         for count, word in enumerate(tiny.WORDS, 2)
     ]
     tiny.write_jsonl(Path("train.jsonl"), rows)
-    found = check(recipe, None, 1)
+    found = check(load_recipe(recipe), 1)
     survey, counts = found["findings"]["train"], [len(tokenizer.tokenize(row["chosen"])) + 1 for row in rows]
     assert [survey["lengths"]["chosen"][p] for p in ("p0", "p50", "p100")] == [counts[0], counts[5], counts[-1]]
     assert survey["length_bias"]["chosen_longer"] == 1
@@ -47,14 +48,15 @@ def test_lengths_bias_and_masks_are_of_the_tokens_that_train(recipe, tokenizer):
 @pytest.mark.parametrize("train", [{"num_train_epochs": 1.5, "gradient_accumulation_steps": 2}, {"max_steps": 2}])
 def test_the_estimated_steps_are_those_taken(recipe, train):
     recipe["train"] |= train
-    assert check(recipe, None, 0)["estimates"]["steps"] == trimtab.run(recipe).metrics["train"]["steps"]
-    assert check(recipe, None, 0)["output"]["state"] == "finished"
-    assert "seed: was 0, is 1" in check(recipe, {"seed": 1}, 0)["output"]["state"]
+    assert check(load_recipe(recipe), 0)["estimates"]["steps"] == trimtab.run(recipe).metrics["train"]["steps"]
+    assert check(load_recipe(recipe), 0)["output"]["state"] == "finished"
+    assert "seed: was 0, is 1" in check(load_recipe(recipe, {"seed": 1}), 0)["output"]["state"]
 
 
 def test_estimated_memory_falls_with_lora_and_again_with_four_bits(recipe):
     memory = [
-        check(recipe, own, 0)["estimates"]["memory_bytes"] for own in ({"lora": None}, {}, {"quant.method": "nf4"})
+        check(load_recipe(recipe, own), 0)["estimates"]["memory_bytes"]
+        for own in ({"lora": None}, {}, {"quant.method": "nf4"})
     ]
     assert memory[0] > memory[1] > memory[2]
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,12 +46,13 @@ def test_stages_give_what_their_recipes_give_one_by_one(pipeline, recipe):
 
 def test_a_changed_stage_reruns_with_those_that_use_it_and_nothing_is_lost(pipeline):
     trimtab.run(pipeline)
-    before, weights = times("sft", "bpo", "apart"), adapter("line/bpo")
+    first = before = times("sft", "bpo", "apart")
+    weights = adapter("line/bpo")
     trimtab.run(pipeline, ["stages.bpo.train.logging_steps=2"])
     assert times("sft", "bpo", "apart") == before
 
     changed = ["stages.sft.train.learning_rate=1e-2"]
-    states = [stage["output"]["state"] for stage in check(pipeline, changed, 0)["stages"].values()]
+    states = [stage["output"]["state"] for stage in check(load_recipe(pipeline, changed), 0)["stages"].values()]
     assert states == ["reruns", "reruns", "finished"]
     trimtab.run(pipeline, changed)
     assert [new == old for new, old in zip(times("sft", "bpo", "apart"), before, strict=True)] == [0, 0, 1]
@@ -61,12 +63,17 @@ def test_a_changed_stage_reruns_with_those_that_use_it_and_nothing_is_lost(pipel
     assert [new == old for new, old in zip(times("sft", "bpo"), before, strict=True)] == [1, 0]
     assert sorted(path.name for path in Path("line/superseded").iterdir()) == ["bpo-1", "bpo-2", "sft-1"]
 
+    trimtab.run(pipeline)  # The changes are undone.
+    assert times("sft", "bpo", "apart") == first
+
 
 def test_changed_rows_rerun_their_stage_and_an_adapter_is_never_put_on_the_new_base(pipeline, recipe):
     full = {"stages.sft.lora": None, "stages.apart": None}
     trimtab.run(pipeline, full)
     tiny.write_jsonl(Path(recipe["data"]["train"]), tiny.PAIRS[:6])
     assert trimtab.run(pipeline, full).metrics["stages"]["bpo"]["train"]["rows"] == 6
+    assert locate_model("line/superseded/bpo-1").base.name.endswith("superseded/sft-1/model")
+    shutil.rmtree("line/superseded/sft-1")
     with pytest.raises(InputError, match="have changed since the adapter"):
         locate_model("line/superseded/bpo-1")
 

@@ -74,7 +74,7 @@ def test_a_mistake_of_one_process_stops_both(shared, results):
     first, second = results["outcomes"]
     assert first["other data"] == second["other data"]
     assert (
-        "Process 1 has another recipe or other data than the first: data.limit: was 12, is 11"
+        "Process 1 has another recipe or other data than the first: train.token_budget: was 70, is 69"
         in first["other data"]
     )
     assert first["no file"] == second["no file"].replace("InputError: ", "InputError: Process 1: ")

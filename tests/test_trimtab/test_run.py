@@ -327,3 +327,11 @@ def test_every_bundled_tuning_recipe_runs_when_made_tiny(name, recipe):
     assert run.path == Path("runs", name).resolve()
     assert run.metrics["train"]["steps"] == 2
     assert run.metrics["eval"]["loss"] != run.metrics["before"]["loss"]
+
+
+def test_a_finished_run_stands_when_a_later_release_has_more_keys_or_other_processes_look(recipe):
+    file = trimtab.run(recipe).path / "run.json"
+    record = json.loads(file.read_text()) | {"processes": 4}
+    del record["recipe"]["train"]["koala"], record["recipe"]["loss"]["kl_rate"]
+    file.write_text(json.dumps(record))
+    assert trimtab.run(recipe).record == record

@@ -14,6 +14,8 @@ from tests import tiny
 from trimtab import InputError, Run, TrainingError, yaml_text
 from trimtab.jobs import Job
 from trimtab.recipe import load_recipe
+from trimtab.resuming import differences
+from trimtab.running import record_of
 from trimtab.workflows import sweep as sweeping
 
 
@@ -84,6 +86,26 @@ def test_more_trials_go_on_as_an_unbroken_sweep_would(sweep, formula):
         trimtab.run(sweep, ["trials=5", "space.lora.r.high=32"])
 
 
+def test_a_point_whose_values_do_not_go_together_fails_alone(sweep, formula):
+    formula(lambda recipe: {"chosen_token_logp": recipe.train.per_device_train_batch_size})
+    sweep["space"] = {"train.per_device_train_batch_size": {"low": 4, "high": 8}}
+    with pytest.raises(InputError, match=r"The trial with .*size 4: .*stability_groups"):
+        trimtab.run(sweep, ["recipe.train.stability_groups=5"])
+    trials = trimtab.run(sweep, ["recipe.train.stability_groups=4", "trials=3"]).metrics["trials"]
+    assert ["error" in trial for trial in trials] == [
+        bool(t["values"]["train.per_device_train_batch_size"] % 4) for t in trials
+    ]
+
+
+def test_a_change_in_any_searched_file_or_in_the_processes_is_noticed(sweep):
+    other = tiny.write_jsonl(Path("other.jsonl"), tiny.PAIRS[:3])
+    sweep["space"] = {"data.train": [sweep["recipe"]["data"]["train"], str(other)]}
+    before = record_of(sweeping.Sweep(load_recipe(sweep)).job)
+    tiny.write_jsonl(other, tiny.PAIRS[:4])
+    after = record_of(sweeping.Sweep(load_recipe(sweep)).job) | {"processes": 2}
+    assert [change.split(":")[0] for change in differences(before, after)] == ["processes", "data.train 2"]
+
+
 def test_workers_share_the_trials_and_take_over_from_one_that_stops(sweep, formula):
     meeting, stopped = threading.Barrier(2, timeout=60), []
 
@@ -127,6 +149,8 @@ def test_an_interrupted_trial_resumes_and_the_winner_is_measured_on_fresh_rows(s
     metrics = Run("s").metrics
     assert [trial["broken"] for trial in metrics["trials"]] == [[], ["eval.kl at most 0.01"]]
     assert metrics["winner"]["trial"] == 1
+    tiny.write_jsonl(fresh, tiny.PAIRS[7:])  # Two were trained on, and three held out.
+    assert "chosen on the prompts of 5 of them" in command("run", "s.yaml")[1]
 
 
 def test_mixture_weights_are_searched_and_a_later_stage_takes_the_winner(sweep):
@@ -165,10 +189,14 @@ def test_without_a_trial_within_the_limits_there_is_no_winner(sweep, formula):
         ({"space": {"loss.beta": [0.1, 1]}, "maximize": "eval.margin"}, "another scale for each `loss.beta`"),
         ({"space": {"data.eval": ["eval.jsonl", "gone.jsonl"]}}, "gone.jsonl"),
         ({"maximize": "eval.acuracy"}, "Did you mean `eval.accuracy`"),
+        ({"maximize": "eval.loss"}, "the worst `eval.loss`. Did you mean `minimize`"),
+        ({"test": "eval.jsonl"}, "`test` cannot measure `eval.chosen_token_logp`"),
+        ({"recipe.train.optim": "Koala"}, "Did you mean `koala`"),
+        ({"recipe.train.lr_scheduler_type": "cosine_with_min_lr"}, "min_lr"),
         ({"minimize": "eval.loss"}, "Give one of the two"),
         ({"recipe.data.eval": None, "recipe.data.eval_fraction": 0}, "needs held-out rows"),
         ({"recipe.output": "x"}, "`output` is set by the sweep"),
-        ({"test": "gone.jsonl"}, "gone.jsonl"),
+        ({"test": "gone.jsonl", "maximize": "eval.accuracy"}, "gone.jsonl"),
     ],
 )
 def test_a_mistake_is_found_before_any_trial(sweep, change, message):

@@ -67,7 +67,9 @@ def verdicts(run: Run) -> Iterator[str]:
         again = {f"eval.{name}": value for name, value in test.items() if f"eval.{name}" in winner["figures"]}
         if recipe["recipe"]["task"] == "bpo":  # An evaluation's loss is that of the tokens, not of the pairs.
             again.pop("eval.loss", None)
-        yield f"On {test['rows']:,} fresh rows: {in_words(again) or 'see ' + test['run']}."
+        yield f"On {test['rows']:,} {'test' if test['stale_rows'] else 'fresh'} rows: {in_words(again)}."
+        if test["stale_rows"]:
+            yield f"It was trained or chosen on the prompts of {test['stale_rows']:,} of them, which flatters it."
     elif len(measured) > 1:
         fix = " Set `test` to measure it on fresh ones." * (recipe["recipe"]["task"] in ("sft", "bpo"))
         yield f"It was chosen on the rows that gave these figures, which flatters it.{fix}"

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from lmbase.progress import duration
 from lmbase.runs import Run
+from trimtab.results.evaluation import number
 from trimtab.terminal import console, end_of, inert, row_of
 
 _LABELS = {
@@ -39,7 +40,7 @@ def show_tuning_results(run: Run) -> None:
 def held_out_table(metrics: Mapping[str, Any]) -> Table:
     after = metrics["eval"]
     table = Table(f"{after['rows']} held-out rows", "Before", "After")
-    table.caption = "In brackets: 95% intervals" if "accuracy_interval" in after else None
+    table.caption = "In brackets: 95% intervals" if any(key.endswith("_interval") for key in after) else None
     for key, label in _LABELS.items():
         if key in after:
             table.add_row(label, _figure(metrics["before"], key), _figure(after, key))
@@ -47,7 +48,4 @@ def held_out_table(metrics: Mapping[str, Any]) -> Table:
 
 
 def _figure(figures: dict[str, Any], key: str) -> str:
-    if key not in figures:
-        return "-"
-    interval = figures.get(f"{key}_interval")
-    return f"{figures[key]:.3f}" + (" ({:.2f}-{:.2f})".format(*interval) if interval else "")
+    return number(figures[key], figures.get(f"{key}_interval")) if key in figures else "-"

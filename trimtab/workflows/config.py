@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from lmbase.runs import SUPERSEDED
 from lmbase.section import Place, Recipe, Section, SettingError, complaint
 
-SUPERSEDED = "superseded"
 MOST_STAGES, MOST_TRIALS = 100, 1000
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _TRIALS = 20
@@ -62,7 +62,7 @@ class SweepRecipe(Recipe):
     at_least: dict[str, float] = Field(default_factory=dict)
     """Likewise, from below."""
     method: Literal["grid", "expected_improvement"] | None = None
-    """Default: `grid` if `space` has only lists, and there is no `trials`."""
+    """Default: `grid` if `space` has only lists."""
     trials: int | None = Field(default=None, gt=0, le=MOST_TRIALS)
     """How many `expected_improvement` makes. Raise it to go on with a finished sweep. Default: 20."""
     test: Annotated[str | None, Place.DISK] = None
@@ -79,7 +79,7 @@ class SweepRecipe(Recipe):
     @property
     def is_grid(self) -> bool:
         has_lists = all(isinstance(values, list) for values in self.space.values())
-        return self.method == "grid" if self.method else has_lists and self.trials is None
+        return self.method == "grid" if self.method else has_lists
 
     @property
     def size(self) -> int:
@@ -116,9 +116,14 @@ class SweepRecipe(Recipe):
             if outer := [other for other in self.space if key.startswith(f"{other}.")]:
                 raise SettingError(f"space.{key}", f"is part of `{outer[0]}`, which is searched too. Keep one.")
         if self.is_grid:
-            self._refuse_idle("trials", because="a grid tries every combination")
+            self._refuse_idle(
+                "trials", because="a grid tries every combination, unless `method` is expected_improvement"
+            )
         if self.size > MOST_TRIALS:
-            raise SettingError("space", f"is a grid of {self.size:,} trials, over {MOST_TRIALS:,}. Set `trials`.")
+            raise SettingError(
+                "space",
+                f"is a grid of {self.size:,} trials, over {MOST_TRIALS:,}. Set `method: expected_improvement`.",
+            )
         if self.recipe.get("task") not in ("sft", "bpo"):
             self._refuse_idle("test", because="the trials train no model")
         return self

@@ -4,6 +4,7 @@ from typing import Any
 
 from align.config import BPORecipe, TuningRecipe
 from lmbase.errors import InputError, suggest
+from lmbase.figures import FIGURES
 from lmbase.runs import Run
 from trimtab.resuming import flat
 from trimtab.workflows.config import SweepRecipe
@@ -11,13 +12,23 @@ from trimtab.workflows.config import SweepRecipe
 _OF_ANY = ("train.loss", "train.seconds", "eval.loss", "eval.kl")
 _OF_SAMPLES = ("eval.answer_tokens", "eval.stop_rate")
 _OF_PAIRS = ("accuracy", "margin", "likelihood_accuracy", "chosen_token_logp", "rejected_token_logp")
+_OF_A_TEST = {"sft": ("eval.loss", "eval.kl"), "bpo": ("eval.accuracy", "eval.likelihood_accuracy", "eval.kl")}
 _ON_THE_LOSS = ("train.loss", "eval.loss", "eval.margin")
 
 
 def check(sweep: SweepRecipe, trial: Any) -> None:
     """What a training run measures is known before it starts."""
+    figure = FIGURES.get(sweep.goal.rpartition(".")[2])
+    if figure and figure.better == (-1 if sweep.maximize else 1):
+        other = "minimize" if sweep.maximize else "maximize"
+        raise InputError(f"That would find the worst `{sweep.goal}`. Did you mean `{other}`?")
     if not isinstance(trial, TuningRecipe):
         return
+    if "train.num_train_epochs" in sweep.space and trial.train.max_steps:
+        raise InputError("`train.num_train_epochs` has no effect, because `train.max_steps` is set. Remove one.")
+    tested = _OF_A_TEST[trial.task]
+    if sweep.test and sweep.goal not in tested:
+        raise InputError(f"`test` cannot measure `{sweep.goal}`, only {', '.join(tested)}. Remove it.")
     known = [*_OF_ANY, *_OF_SAMPLES * bool(trial.samples.count)]
     known += [f"eval.{name}" for name in _OF_PAIRS if isinstance(trial, BPORecipe)]
     for name in sweep.figures:

@@ -1,5 +1,6 @@
 """A pipeline: all stages checked first, each against a sketch of the runs before it, and then run in order."""
 
+import gc
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,14 +13,14 @@ from typing import Any, NamedTuple
 from lmbase import processes
 from lmbase.errors import InputError, TrainingError
 from lmbase.progress import Progress
-from lmbase.runs import Run, RunWriter, earlier_run, is_run, writing
+from lmbase.runs import SUPERSEDED, Run, RunWriter, earlier_run, is_run, writing
 from trimtab.jobs import Job, prepare
 from trimtab.recipe import validated, within
 from trimtab.resuming import Changed, state_of
 from trimtab.running import carry_out, ready, record_of
 from trimtab.schema import SingleRecipe
 from trimtab.workflows import links
-from trimtab.workflows.config import SUPERSEDED, PipelineRecipe, SweepRecipe
+from trimtab.workflows.config import PipelineRecipe, SweepRecipe
 from trimtab.workflows.sweep import Sweep
 
 log = logging.getLogger(__name__)
@@ -84,13 +85,28 @@ class Pipeline:
             heading = f"Stage {number} of {len(states)}, {name}"
             log.info(f"{heading}, has already finished" if state == "finished" else f"{heading}:")
             if state != "finished":
+                gc.collect()  # A trainer refers to itself, and would keep the last stage's model in memory.
                 with _naming(name):
-                    run_stage(self._settings(name, self._folders), progress)
+                    settings = self._settings(name, self._folders)
+                    if processes.from_first(partial(self._superseded, name)):
+                        processes.on_first(partial(self._bring_back, name, record_of(ready_stage(settings))))
+                    run_stage(settings, progress)
                 folder.log("staged", stage=name)
         return processes.on_first(self._metrics) or {}
 
     def _metrics(self) -> dict[str, Any]:
         return {"stages": {name: Run(folder).metrics for name, folder in self._folders.items()}}
+
+    def _superseded(self, name: str) -> list[Path]:
+        places = (self._output / SUPERSEDED).glob(f"{name}-*")
+        return sorted(place for place in places if place.name.rpartition("-")[0] == name and is_run(place))
+
+    def _bring_back(self, name: str, record: Mapping[str, Any]) -> None:
+        """A change that is undone costs nothing."""
+        for place in self._superseded(name):
+            if not self._folders[name].exists() and _state(place, record, [])[0] == "finished":
+                place.rename(self._folders[name])
+                log.info(f"It is the same as {place}, which is brought back")
 
     def _supersede(self, name: str, reason: str, folder: RunWriter) -> None:
         places = (self._output / SUPERSEDED / f"{name}-{number}" for number in count(1))

@@ -1,5 +1,6 @@
 """A sweep: each worker claims a trial, runs it as an ordinary recipe, and reports its figures."""
 
+import gc
 import json
 import logging
 import math
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from align.config import TuningRecipe
 from align.evaluation.config import EvaluateRecipe
 from lmbase import processes
 from lmbase.data.tables import Table
@@ -37,34 +39,53 @@ _PAUSE = 2.0
 
 
 class Sweep:
-    """Making one checks the first trial, and one for each other model or data file. It writes nothing."""
+    """Making one checks the settings at the space's corners, and each model and data file. It writes nothing."""
 
     def __init__(self, recipe: SweepRecipe) -> None:
         self._recipe, self._output = recipe, Path(recipe.output)
         self._pins = processes.from_first(lambda: (run := earlier_run(self._output)) and run.record.get("pins"))
         first = self._settings(next(space.corners(recipe)))
         figures.check(recipe, first)
-        if recipe.test:
-            Table.read(recipe.test, None, first.data.columns, "any")
+        wanted: Any = "pairs" if first.task == "bpo" else "any"
+        tested = Table.read(recipe.test, None, first.data.columns, wanted).records if recipe.test else None
         self._first = ready(first, self._prepare)
-        for point in space.other_sources(recipe):
-            ready(self._settings(point), self._prepare)
-        data = self._first.data
+        data, weights = dict(self._first.data), self._first.weights
+        for number, point in enumerate(space.other_sources(recipe), 2):
+            other = ready(self._settings(point), self._prepare)
+            data |= {f"{name} {number}": rows for name, rows in other.data.items() if rows != data.get(name)}
+            weights += other.weights
+        for point in space.corners(recipe):
+            self._checked(point)
         if figures.needs_held_out(recipe) and not ("eval" in data or data["train"]["held_out"]):
             raise InputError(f"`{recipe.goal}` needs held-out rows, and there are none. Set `recipe.data.eval`.")
         self._pins = self._pins or self._first.recipe
         resolved = recipe.model_dump(exclude_none=True)
+        self._test_rows = tested and _name_of([record.fields for record in tested])
         self.job = self._first._replace(
-            recipe=resolved, begin=lambda: None, inspect=self._inspect, sketch=self._sketch
+            recipe=resolved,
+            data=data,
+            weights=weights,
+            begin=lambda: None,
+            inspect=self._inspect,
+            sketch=self._sketch,
+            noted={"pins": self._pins, "test_rows": self._test_rows},
         )
 
     def _settings(self, point: Point) -> Any:
-        """A trial's folder is named after its values, so none is ever trained twice."""
-        name = xxhash.xxh32_hexdigest(json.dumps(point, sort_keys=True).encode())
-        trial = within(
-            {"seed": self._recipe.seed}, space.trial(self._recipe, point), self._output / "trials" / name
-        )
+        folder = self._output / _folder_of(point)
+        trial = within({"seed": self._recipe.seed}, space.trial(self._recipe, point), folder)
         return validated(trial, lambda key: f"The trial with {in_words(point)}")
+
+    def _checked(self, point: Point) -> Any:
+        """The same, once the trainer has accepted them too."""
+        if isinstance(settings := self._settings(point), TuningRecipe):
+            from align.settings import trainer_settings
+
+            try:
+                trainer_settings(settings)
+            except InputError as error:
+                raise InputError(f"The trial with {in_words(point)}: {error}") from error
+        return settings
 
     def _prepare(self, settings: Any, earlier: Mapping[str, Any]) -> Job:
         """Every trial reads the hub commits that the first did."""
@@ -89,8 +110,7 @@ class Sweep:
     def carry_out(self, progress: Progress) -> Run:
         """The folder is locked only for moments, so the same command in another place is one more worker."""
         with ExitStack() as lock:
-            record = record_of(self.job) | {"pins": self._pins}
-            folder = processes.on_first(partial(self._join, record, lock))
+            folder = processes.on_first(partial(self._join, record_of(self.job), lock))
         if is_open(folder, self._output):
             while self._try_one(progress):
                 pass
@@ -114,21 +134,26 @@ class Sweep:
                 return False
             number, point = claimed
             log.info(f"Trial {number + 1} of {self._recipe.size}: {in_words(point)}")
-            result: dict[str, Any] = {"trial": number + 1, "values": point}
-            try:
-                settings = self._settings(point)
-                result["run"] = str(Path(settings.output).relative_to(self._output))
-                run = carry_out(ready(settings, self._prepare), progress, waits=True)
-            except OutOfMemory:
-                raise
-            except TrainingError as error:
-                result["error"] = first_line(error)
-            except InputError as error:
-                raise InputError(f"Trial {number + 1}, with {in_words(point)}: {error}") from error
-            else:
-                result |= processes.from_first(partial(self._measured, run))
-            processes.on_first(partial(self._tell, number, result))
+            result = {"trial": number + 1, "values": point, "run": _folder_of(point)}
+            processes.on_first(partial(self._tell, number, result | self._outcome(point, progress)))
         return True
+
+    def _outcome(self, point: Point, progress: Progress) -> dict[str, Any]:
+        """A trial fails by what its values cause. Any other error stops the sweep, so that it can be resumed."""
+        try:
+            settings = self._checked(point)
+        except InputError as error:
+            return {"error": first_line(error)}
+        gc.collect()  # A trainer refers to itself, and would keep the last trial's model in memory.
+        try:
+            run = carry_out(ready(settings, self._prepare), progress, waits=True)
+        except OutOfMemory:
+            raise
+        except TrainingError as error:
+            return {"error": first_line(error)}
+        except InputError as error:
+            raise InputError(f"The trial with {in_words(point)}: {error}") from error
+        return processes.from_first(partial(self._measured, run))
 
     def _claim(self, held: ExitStack) -> tuple[int, Point] | None:
         """With nothing left to start, it waits for the other workers, in case one of them dies."""
@@ -179,11 +204,14 @@ class Sweep:
             "model": {"name": str(winner.path), "trust_remote_code": trained["trust_remote_code"]},
             "data": {"eval": file, "columns": trained["data"]["columns"]},
             "samples": {"count": 0},
-            "output": str(winner.path / "tests" / Path(file).name),
+            "output": str(winner.path / "tests" / str(self._test_rows)),
         }
         log.info(f"Measuring the winner on {file}")
         run = carry_out(ready(EvaluateRecipe.model_validate(recipe), prepare), progress, waits=True)
-        return {"run": str(run.path.relative_to(self._output)), **run.metrics["eval"]}
+        chosen_on = {row["topic"] for row in read_lines(winner, OUTCOMES)}
+        stale = {row["line"] for row in read_lines(run, OUTCOMES) if row["topic"] in chosen_on}
+        stale |= {row["line"] for row in run.metrics.get("trained_on", ())}
+        return {"run": str(run.path.relative_to(self._output)), "stale_rows": len(stale), **run.metrics["eval"]}
 
     def _conclude(self, metrics: Mapping[str, Any]) -> None:
         with writing(self._output, waits=True) as folder:
@@ -192,3 +220,12 @@ class Sweep:
                 recipe = Run(self._output / winner["run"]).record["recipe"]
                 folder.write(WINNER, yaml_text.dump(recipe | {"output": f"{self._output}-winner"}))
             conclude(folder, metrics)
+
+
+def _name_of(content: Any) -> str:
+    return xxhash.xxh32_hexdigest(json.dumps(content, sort_keys=True, default=str).encode())
+
+
+def _folder_of(point: Point) -> str:
+    """It is named after the values, so none are ever trained twice."""
+    return f"trials/{_name_of(point)}"

@@ -1,0 +1,36 @@
+"""A full disk, under whatever name a library gives it."""
+
+import errno
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NUMBERS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# safetensors and tokenizers quote the number, and torch only says that its archive was cut short.
+_WORDS = re.compile(rf"os error ({'|'.join(map(str, _NUMBERS))})\b|file write failed|unexpected pos \d+ vs")
+
+
+def is_full(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, came of a write that found no room."""
+    if error is None:
+        return False
+    if isinstance(error, OSError) and error.errno in _NUMBERS:
+        return True
+    if getattr(error, "sqlite_errorcode", None) in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
+        return True
+    is_quoted = not isinstance(error, ValueError) and _WORDS.search(str(error))  # That may quote users' text.
+    return bool(is_quoted) or is_full(error.__cause__ or error.__context__)
+
+
+@contextmanager
+def minding_room() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_full(error):
+            raise
+        raise OSError(
+            "The disk is full, or a quota is used up. Make room for the output and for the cache (TRIMTAB_CACHE), "
+            "and give the same command again. What was finished is kept."
+        ) from error
