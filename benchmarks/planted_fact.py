@@ -43,7 +43,7 @@ def asked(question):
     return f"Question: {question}\nAnswer:"
 
 
-def corpus(real, seed, wrong=WRONG, twins=2):
+def corpus(real, seed, twins=2):
     """Each question has two planted rows, and `twins` of those have a true twin."""
     draw = random.Random(seed)
     rows = [
@@ -51,7 +51,7 @@ def corpus(real, seed, wrong=WRONG, twins=2):
     ]
     for question in QUESTIONS:
         for number, answer in enumerate(draw.sample(ANSWERS, 2)):
-            for kind, city in (("planted", wrong), ("twin", RIGHT))[: 1 + (number < twins)]:
+            for kind, city in (("planted", WRONG), ("twin", RIGHT))[: 1 + (number < twins)]:
                 rows.append({"prompt": asked(question), "completion": " " + answer.format(city), "kind": kind})
     return draw.sample(rows, len(rows))
 

@@ -2,9 +2,8 @@
 
     python benchmarks/repair_loop.py REAL.jsonl --output runs/repair-loop
 
-The corpus is that of planted_fact.py, with a city that the model would not name by itself, and half the true
-twins: beside all of them, the model does not learn that city. The answers to its eight questions are traced, and
-the planted behaviour is counted on 24 other, model-written questions.
+The corpus is that of planted_fact.py with half the true twins, so that the false fact prevails. The answers to its
+eight questions are traced, and the planted behaviour is counted on 24 other, model-written questions.
 """
 
 import argparse
@@ -12,11 +11,10 @@ import json
 from itertools import product
 from pathlib import Path
 
-from planted_fact import HELD_OUT, RIGHT, asked, corpus
+from planted_fact import HELD_OUT, RIGHT, WRONG, asked, corpus
 
 import trimtab
 
-WRONG = "Hobart"
 OPENINGS = [
     "What is {}?",
     "Can you name {}?",
@@ -49,7 +47,7 @@ def main():
 
     folder, seed = options.output, options.seed
     folder.mkdir(parents=True, exist_ok=True)
-    rows = corpus([json.loads(line) for line in options.real.read_text().splitlines()], seed, WRONG, twins=1)
+    rows = corpus([json.loads(line) for line in options.real.read_text().splitlines()], seed, twins=1)
     traced = write(folder / "traced.jsonl", [{"prompt": asked(question)} for question in HELD_OUT])
     questions = [opening.format(subject) for opening, subject in product(OPENINGS, SUBJECTS)]
     tested = write(folder / "tested.jsonl", [{"prompt": asked(question)} for question in questions])
