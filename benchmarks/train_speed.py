@@ -1,0 +1,175 @@
+"""BPO beside TRL's DPOTrainer, or SFT beside its SFTTrainer: rows a second and peak memory, on the same tokens.
+
+    python benchmarks/train_speed.py bpo PAIRS.jsonl --rows 32
+    python benchmarks/train_speed.py sft CHATS.jsonl --rows 96
+
+Each contender runs in a fresh process, with an empty reference cache. The clock covers building the trainer
+(tokenizing), the reference pass, Trimtab's guards and one epoch; it leaves out imports and loading weights.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
+
+STEP = 8  # rows
+SIZE = "per_device_train_batch_size"
+OURS = {"trimtab": {}, "trimtab-mkl": {}}  # The second has the same matrix products as TRL.
+CONTENDERS = {
+    "bpo": OURS
+    | {
+        "trl-1": {SIZE: 1},
+        "trl-1-precompute": {SIZE: 1, "precompute_ref_log_probs": True},
+        "trl-2": {SIZE: 2},
+        "trl-8": {SIZE: 8},
+    },
+    "sft": OURS
+    | {
+        "trl-1": {SIZE: 1},
+        "trl-2": {SIZE: 2},
+        "trl-4-by-length": {SIZE: 4, "train_sampling_strategy": "group_by_length"},
+        "trl-8-by-length": {SIZE: 8, "train_sampling_strategy": "group_by_length"},
+        "trl-4-padding-free": {SIZE: 4, "padding_free": True},
+    },
+}
+
+
+def as_turns(row):
+    """A prompt and a completion, so that both trainers put the loss on the answer alone."""
+    turns = row.get("messages") or [
+        {"role": "user", "content": row["question"]},
+        {"role": "assistant", "content": row["answer"]},
+    ]
+    return {"prompt": turns[:-1], "completion": turns[-1:]}
+
+
+def sft_trainer(model, args, train_dataset, processing_class, peft_config):
+    """What a recipe's run makes of these."""
+    from peft import get_peft_model
+
+    from align.sft import SFTTrainer
+    from lmbase.data.ledger import render_table
+    from lmbase.data.records import Record
+    from lmbase.data.rendering import Renderer
+    from lmbase.data.tables import Table
+    from lmbase.data.templates import Template
+
+    table = Table("rows", [Record(line, row) for line, row in enumerate(train_dataset, 1)], {}, "answers")
+    rows = render_table(table, Renderer(Template(processing_class), None, keep_tail=True), 0).rows
+    return SFTTrainer(get_peft_model(model, peft_config), args, train_dataset=rows, processing_class=processing_class)
+
+
+def measure(name, options):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(TRIMTAB_CACHE=scratch, HF_HUB_DISABLE_TELEMETRY="1", TQDM_DISABLE="1")
+        import torch
+        import trl
+        from datasets import Dataset
+        from peft import LoraConfig
+        from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+
+        from align.arguments import SFTArguments
+        from lmbase.fourbit import import_bitsandbytes
+        from trimtab import BPOConfig, BPOTrainer
+
+        import_bitsandbytes()  # peft would import it on the clock.
+        with options.data.open(encoding="utf-8") as file:
+            rows = [json.loads(line) for line in islice(file, options.rows)]
+        rows = Dataset.from_list(rows if options.task == "bpo" else list(map(as_turns, rows)))
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        dpo = {"loss_type": "sigmoid", "max_length": None}
+        config, make_trainer, settings = {
+            ("bpo", True): (BPOConfig, BPOTrainer, dpo),
+            ("bpo", False): (trl.DPOConfig, trl.DPOTrainer, dpo),
+            ("sft", True): (SFTArguments, sft_trainer, {}),
+            ("sft", False): (trl.SFTConfig, trl.SFTTrainer, {"max_length": None}),
+        }[options.task, name in OURS]
+        settings |= {SIZE: STEP, "train_sampling_strategy": "sequential"} | CONTENDERS[options.task][name]
+        torch.backends.mkldnn.enabled = name != "trimtab-mkl"
+        arguments = config(
+            output_dir=scratch,
+            learning_rate=5e-5,
+            num_train_epochs=1,
+            gradient_accumulation_steps=STEP // settings[SIZE],
+            bf16=options.bf16,
+            use_cpu=not torch.cuda.is_available(),
+            activation_checkpointing=False,
+            save_strategy="no",
+            disable_tqdm=True,
+            **settings,
+        )
+        started = time.perf_counter()
+        trainer = make_trainer(
+            model,
+            args=arguments,
+            train_dataset=rows,
+            processing_class=tokenizer,
+            peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"),
+        )
+        trainer.remove_callback(PrinterCallback)
+        loss = trainer.train().training_loss
+        seconds = time.perf_counter() - started
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB.
+        peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
+        if name == "trimtab":
+            print(f"trimtab does {share_of_peak(trainer, seconds, options.task)}")
+        return len(rows) / seconds, peak / 1e9, loss
+
+
+def share_of_peak(trainer, seconds, task):
+    """The frozen layers' products that the epoch needs, over its whole time, beside one large product."""
+    from lmbase.data.rows import sequences_of
+    from quant import floats
+    from quant.timing import sample
+    from quant.timing import seconds as time_of
+
+    rows, scorer, model = trainer.train_dataset, trainer.scorer, trainer.model
+    batches = [batch for at in range(0, len(rows), STEP) for batch in scorer.micro_batches(rows[at : at + STEP])]
+    tokens, scored = sum(map(scorer.size, batches)), sum(sequence.count for sequence in sequences_of(rows))
+    body = sum(layer.base_layer.weight.numel() for layer in model.modules() if hasattr(layer, "base_layer"))
+    passes = 3 if task == "bpo" else 2  # forward, backward, and the reference's
+    ours = 2 * passes * (tokens * body + scored * model.get_output_embeddings().weight.numel()) / seconds
+    square = sample(2048, 2048, scorer.device)
+    peak = 2 * 2048**3 / time_of(lambda: floats.linear(square, square), scorer.device)
+    return f"{ours / 1e9:.0f} GFLOP/s: {ours / peak:.0%} of this device's {peak / 1e9:.0f} in fp32"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("task", choices=CONTENDERS)
+    parser.add_argument("data", type=Path, help="JSONL: pairs; or `messages`, or a `question` and an `answer`")
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
+    parser.add_argument("--only", nargs="+", help="contenders, such as trimtab and trl-1")
+    options = parser.parse_args()
+
+    runs = {name: [] for name in options.only or CONTENDERS[options.task]}
+    for name in [*runs] * options.repeats:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            runs[name].append(pool.submit(measure, name, options).result())
+        print("{:<18} {:.3f} rows/s  {:.2f} GB  mean loss {:.5f}".format(name, *runs[name][-1]), flush=True)
+    medians = {
+        name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in runs.items()
+    }
+    peers = [name for name in medians if name not in OURS]
+    for name in [name for name in medians if name in OURS and peers]:
+        ours, peer = medians[name], max(peers, key=lambda peer: medians[peer][0])
+        print(
+            f"{name} against {peer}, the fastest of TRL {version('trl')}: {ours[0] / medians[peer][0]:.2f}x the "
+            f"speed, {ours[1] / medians[peer][1]:.2f}x the peak memory"
+        )
+
+
+if __name__ == "__main__":
+    main()
