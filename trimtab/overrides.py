@@ -18,7 +18,7 @@ _DOTTED = ("space", "at_most", "at_least")
 def plain(value: Any) -> Any:
     """A copy of what Python code passed, as YAML would have given it."""
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -26,7 +26,7 @@ def plain(value: Any) -> Any:
 
 def parse(overrides: Overrides) -> dict[Key, Any]:
     if isinstance(overrides, Mapping):
-        return {tuple(key.split(".")): plain(value) for key, value in overrides.items()}
+        return {tuple(key.split(".")): value for key, value in plain(overrides).items()}
     parsed: dict[Key, Any] = {}
     for override in [overrides] if isinstance(overrides, str) else overrides:
         dotted, _, text = override.partition("=")
@@ -57,7 +57,7 @@ def assign(data: dict[str, Any], key: Key, value: Any, who: str = "override") ->
     known = dict(keys_of(TASKS.get(str(data.get("task")), Section)))
     holder: Any = data
     for depth, part in enumerate(key, 1):
-        is_item = isinstance(holder, list) and part.isdecimal() and int(part) < len(holder)
+        is_item = isinstance(holder, list) and part in map(str, range(len(holder)))
         if not is_item and not isinstance(holder, dict):
             found = f"{holder!r}, and has no keys to set"
             if isinstance(holder, list):

@@ -23,6 +23,7 @@ from trimtab.yaml_text import Key
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Where = Callable[[Key], str]
 _UNNESTED = {"pipeline": ("pipeline",), "sweep": ("pipeline", "sweep", "select")}
+_CONTROL = re.compile(r"[\x00-\x1f\x85]")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|xlsx?|gz|arrow|jinja|j2)", re.IGNORECASE)
 
@@ -109,8 +110,13 @@ def _check_nesting(outer: str, inner: dict[str, Any], where: Where) -> None:
 def _settle(data: dict[str, Any], where: Where, home: Callable[[Key], Path]) -> None:
     """Makes each path absolute. `home` gives the folder that a key's path starts from."""
     for holder, key, place in _places(TASKS[_task(data, where)], data):
-        if not links.is_link(holder[key[-1]]):
-            holder[key[-1]] = _absolute(holder[key[-1]], place, home(key))
+        if _CONTROL.search(name := holder[key[-1]]):
+            raise InputError(
+                f"{where(key)}: `{'.'.join(key)}` is {name!r}, which has a control character. In double quotes a "
+                "backslash starts an escape: use / or single quotes."
+            )
+        if not links.is_link(name):
+            holder[key[-1]] = _absolute(name, place, home(key))
     for outer, inner in inner_recipes(data).items():
         if isinstance(inner, dict):
             _check_nesting(data["task"], inner, _inside(where, outer))
@@ -161,8 +167,13 @@ def _check_trials(sweep: SweepRecipe, where: Where) -> None:
 
 
 def _find(name: str, folder: Path) -> Path:
-    path = folder / Path(name).expanduser()
-    return path.resolve() if path.is_file() else bundled.path_of(name)
+    path = _joined(folder, name)
+    return path.resolve() if os.path.isfile(path) else bundled.path_of(name)  # noqa: PTH113
+
+
+def _joined(folder: Path, name: str) -> Path:
+    """pathlib raises on `~draft.csv`, and on asking whether a name that is too long exists. `os.path` does not."""
+    return folder / os.path.expanduser(name)  # noqa: PTH111
 
 
 def _read(file: Path, name: str) -> tuple[dict[str, Any], dict[Key, int]]:
@@ -205,6 +216,6 @@ def _task(data: dict[str, Any], where: Where) -> str:
 
 def _absolute(name: str, place: Place, folder: Path) -> str:
     """A name stays as it is only where it could be on the hub and is not on disk."""
-    path = folder / Path(name).expanduser()
+    path = _joined(folder, name)
     could_be_on_hub = place is Place.DISK_OR_HUB and _HUB_NAME.fullmatch(name) and not _FILE_NAME.fullmatch(name)
-    return name if could_be_on_hub and not path.exists() else os.path.normpath(path)
+    return name if could_be_on_hub and not os.path.exists(path) else os.path.normpath(path)  # noqa: PTH110

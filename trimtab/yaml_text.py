@@ -1,11 +1,13 @@
 """YAML 1.2 to plain data and back, remembering the line of every key."""
 
 import io
+import re
+import warnings
 from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 
 from lmbase.errors import InputError, first_line
 
@@ -26,6 +28,15 @@ def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
     def fail(node: Node, problem: str) -> InputError:
         return InputError(f"{source}, line {node.start_mark.line + 1}: {problem}")
 
+    def scalar(node: Node) -> Any:
+        if str(node.tag) in _TEXT:  # A recipe that a program wrote as JSON has an emoji as two escapes.
+            return node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        try:
+            return yaml.constructor.construct_object(node)
+        except (ValueError, LookupError) as error:
+            kind = str(node.tag).rpartition(":")[2]
+            raise fail(node, f"{node.value!r:.40} is not a valid {kind}. Mend it.") from error
+
     def convert(node: Node, key: Key) -> Any:
         nonlocal count
         if (count := count + 1) > MAX_VALUES or len(key) > MAX_DEPTH:
@@ -35,7 +46,7 @@ def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
         if isinstance(node, SequenceNode):
             return [convert(item, (*key, str(index))) for index, item in enumerate(node.value)]
         if not isinstance(node, MappingNode):
-            return node.value if str(node.tag) in _TEXT else yaml.constructor.construct_object(node)
+            return scalar(node)
         mapping = {}
         for name_node, value in node.value:
             if not isinstance(name := name_node.value, str):
@@ -53,7 +64,8 @@ def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
         return mapping
 
     try:
-        root = yaml.compose(text)
+        with warnings.catch_warnings(action="ignore", category=ReusedAnchorWarning):  # YAML allows it.
+            root = yaml.compose(text)
         return (None if root is None else convert(root, ())), lines
     except MarkedYAMLError as error:
         where = f"{source}, line {(error.problem_mark or error.context_mark).line + 1}"
@@ -64,15 +76,26 @@ def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
         ) from error
     except InputError:
         raise
-    except (YAMLError, ValueError, KeyError) as error:
+    # ruamel asserts the version in a `%YAML` line, and passes any escape to `chr`.
+    except (YAMLError, ValueError, OverflowError, AssertionError) as error:
         raise InputError(f"{source} is not valid YAML: {first_line(error)}") from error
     except RecursionError as error:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} levels deep.") from error
 
 
+class _Representer(RoundTripRepresenter):
+    def represent_text(self, text: str) -> Node:
+        """Outside double quotes, Unicode's own line breaks would be read back as spaces."""
+        style = '"' if re.search("[\x85\u2028\u2029]", text) else None
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Representer.add_representer(str, _Representer.represent_text)
+_Representer.add_representer(type(None), SafeRepresenter.represent_none)  # `null`, not nothing
+
+
 def dump(data: Any) -> str:
     yaml, text = YAML(), io.StringIO()
-    yaml.width = 4096
-    yaml.representer.add_representer(type(None), SafeRepresenter.represent_none)  # `null`, not nothing
+    yaml.Representer, yaml.width = _Representer, 4096
     yaml.dump(data, text)
     return text.getvalue()

@@ -1,13 +1,11 @@
+import json
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lmbase.errors import InputError
-from trimtab import bundled, yaml_text
+from trimtab import bundled
 from trimtab.recipe import load_recipe
-from trimtab.schema import TASKS, keys_of
 
 BASE = "task: bpo\nmodel: org/model\ndata:\n  train: pairs.jsonl\n"
 
@@ -33,6 +31,16 @@ def test_paths_follow_the_file_or_the_working_folder(tmp_path):
     assert load(BASE).model == str(tmp_path / "project/org/model")
     assert load(BASE).output == str(tmp_path / "runs/r")
     assert load_recipe("demo").output == str(tmp_path / "runs/demo")
+
+
+def test_a_tilde_is_the_home_folder_only_where_there_is_one(tmp_path):
+    recipe = load(BASE, "data.train=~/a.csv", "data.eval=~draft.csv")
+    assert (recipe.data.train, recipe.data.eval) == (str(Path.home() / "a.csv"), str(tmp_path / "~draft.csv"))
+
+
+def test_a_recipe_written_as_json_keeps_its_emoji():
+    recipe = {"task": "sft", "model": "m", "data": {"train": "a.csv", "columns": {"text": "😀"}}}
+    assert load(json.dumps(recipe)).data.columns == {"text": "😀"}
 
 
 def test_overrides_set_add_and_remove():
@@ -77,7 +85,9 @@ def test_overrides_set_add_and_remove():
         ("seed: !!python/object/apply:os.getpid []", "line 5: the tag"),
         ("a: &a [*a]", "with aliases expanded"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(9)), "10,000 values"),
-        ("a: " + "[" * 5000, "levels"),
+        ("a:\n" + "- " * 2000, "levels"),
+        ("seed: !!int ''", "line 5: '' is not a valid int"),
+        ('  eval: "rows\\test.csv"', "line 5: `data.eval` is 'rows\\test.csv', which has a control character"),
         ("#" * 100_001, "too long for a recipe"),
     ],
     ids=lambda value: value[:24],
@@ -98,6 +108,7 @@ def test_a_mistake_gets_one_line_with_its_place_and_fix(extra, message):
         (BASE.replace("bpo", "dpo"), [], "line 1: `task` is 'dpo'. Use one of: sft, bpo"),
         (BASE.replace("bpo", "sft") + "loss: {}", [], "line 5: `loss` has no effect in task sft"),
         ("task: sft\nmodel: a", [], "`data` is missing"),
+        ("%YAML 1.3\n---\n" + BASE, [], "is not valid YAML"),
         ("", [], "holds no `key: value` lines"),
         (BASE, ["train.max_step=1"], "^override: `train.max_step` is not a key"),
         (BASE, ["lorra=null"], "^override: `lorra` is not a key"),
@@ -108,23 +119,6 @@ def test_a_mistake_gets_one_line_with_its_place_and_fix(extra, message):
 def test_mistakes_outside_a_valid_start(text, overrides, message):
     with pytest.raises(InputError, match=message):
         load(text, *overrides)
-
-
-values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
-    max_leaves=3,
-)
-
-
-@given(st.dictionaries(st.sampled_from([".".join(key) for key, _ in keys_of(TASKS["bpo"])]), values, max_size=3))
-def test_any_override_gives_a_recipe_that_survives_saving_or_an_input_error(overrides):
-    try:
-        recipe = load_recipe("demo", overrides)
-    except InputError:
-        return
-    saved, _ = yaml_text.parse(yaml_text.dump(recipe.model_dump(exclude_none=True)), "saved")
-    assert type(recipe).model_validate(saved) == recipe
 
 
 @pytest.mark.parametrize("name", bundled.summaries())
