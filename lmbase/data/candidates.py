@@ -15,14 +15,21 @@ _OWN_MERITS = {"score": 1, "overall_score": 1, "rating": 1, "reward": 1, "rank":
 
 def are_judged(row: Mapping[str, Any]) -> bool:
     """A bare list does not say which of its answers is better."""
-    listed = row["candidates"]
-    return any(name in row for name in MERITS) or (isinstance(listed, list) and any(map(_own_merit, listed)))
+    return any(name in row for name in MERITS) or any(map(_own_merit, _list_in(row, "candidates")))
+
+
+def _list_in(row: Mapping[str, Any], name: str) -> list[Any]:
+    """For a look at a whole file. A row that has no such list is dropped when its turn comes."""
+    try:
+        return list(structure(row, name, list))
+    except RowError:
+        return []
 
 
 def check_votes(source: str, rows: Sequence[Mapping[str, Any]]) -> None:
     """Votes that count the candidates from 0 would reverse every pair."""
     cast = {str(vote).strip() for row in rows if "votes" in row for vote in _votes(row)}
-    last = max((len(row["candidates"]) for row in rows if isinstance(row.get("candidates"), list)), default=2)
+    last = max([2, *(len(_list_in(row, "candidates")) for row in rows)])
     if cast & {"0", "0.0"} and not cast & {f"{last}", f"{last}.0"}:
         raise InputError(
             f"The votes of {source} have 0 but never {last}, so they seem to count from 0. A vote is a "
@@ -31,7 +38,7 @@ def check_votes(source: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _votes(row: Mapping[str, Any]) -> list[Any]:
-    cast = row["votes"] if isinstance(row["votes"], list) else [row["votes"]]
+    cast = row["votes"] if isinstance(row["votes"], list) else _list_in(row, "votes") or [row["votes"]]
     return [vote for vote in cast if vote not in (None, "")]
 
 

@@ -35,8 +35,9 @@ def named_in(theirs: str | list[str]) -> list[str]:
 
 
 def _check_columns(columns: Columns) -> None:
-    for ours in (ours for ours, theirs in columns.items() if isinstance(theirs, list) and ours not in _GATHERED):
-        raise SettingError(f"columns.{ours}", f"takes one field. Only {', '.join(_GATHERED)} take a list.")
+    for ours, theirs in columns.items():
+        if isinstance(theirs, list) and ours not in _GATHERED:
+            raise SettingError(f"columns.{ours}", f"takes one field. Only {', '.join(_GATHERED)} take a list.")
     named = [name for theirs in columns.values() for name in named_in(theirs)]
     if len(set(named)) < len(named):
         raise SettingError("columns", "uses one field of the file twice. Give each name its own field.")
@@ -53,6 +54,12 @@ class HubData(Section):
     """The subset, where the data set has several."""
     revision: str | None = None
     """A branch, tag or commit. The run records the commit that it read."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if Path(self.dataset).is_absolute() and self.split is None:
+            raise SettingError("dataset", "is not on the hub. Give the path alone, as in `train: rows.jsonl`.")
+        return self
 
 
 class Part(HubData):

@@ -222,7 +222,7 @@ def with_context(example: Example, row: Fields, layout: Layout) -> Example:
         return example
     if isinstance(example, Text) and example.is_document:
         raise RowError("plain text cannot have a system prompt or tools")
-    chat = example.as_chat() if isinstance(example, Text) else example
+    chat = example.as_chat()
     prompt, answers = chat.prompt, chat.answers
     if system.strip() and prompt[:1] != [turn("system", system)]:
         if prompt and prompt[0]["role"] == "system":

@@ -53,6 +53,9 @@ class Chat:
     learn_history: bool = False  # whether the assistant turns inside the prompt carry loss too
     template_arguments: dict[str, Any] = field(default_factory=dict)
 
+    def as_chat(self) -> "Chat":
+        return self
+
 
 @dataclass(frozen=True)
 class Text:
@@ -191,7 +194,7 @@ def without_nulls(value: Any, depth: int = 0) -> Any:
 
 def identity(example: Example) -> str:
     """The same for the same words, whatever the layout or the tokenizer. A rejected answer adds a second part."""
-    chat = example.as_chat() if isinstance(example, Text) else example
+    chat = example.as_chat()
     sides = (chat.prompt + chat.answers[0], *chat.answers[1:])
     said = ([(m["role"], m["content"].strip(), m.get("tool_calls")) for m in turns] for turns in sides)
     return "-".join(xxhash.xxh3_64_hexdigest(ascii(side).encode()) for side in said)
@@ -201,7 +204,7 @@ def as_words(example: Example) -> tuple[str, list[str]]:
     """The prompt and each answer, for people to read."""
     if isinstance(example, Text) and not example.is_transcript:
         return example.prompt, [answer.strip() for answer in example.answers]
-    chat = example.as_chat() if isinstance(example, Text) else example
+    chat = example.as_chat()
     return transcript(chat.prompt), list(map(transcript, chat.answers))
 
 

@@ -15,8 +15,7 @@ from typing import TextIO
 
 from lmbase.data import sheets
 from lmbase.data.config import HubData
-from lmbase.data.records import MAX_ROW_CHARACTERS
-from lmbase.data.sheets import Rows
+from lmbase.data.records import MAX_ROW_CHARACTERS, Rows, too_long
 from lmbase.errors import InputError, first_line
 
 MAX_ARRAY_CHARACTERS = 1_000_000_000
@@ -57,10 +56,6 @@ def read_file(path: Path) -> Rows:
         raise InputError(f"{path} cannot be read: {error.strerror or first_line(error)}.") from error
 
 
-def _too_long(path: Path, line: int) -> InputError:
-    return InputError(f"{path}, line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters. Split it.")
-
-
 def _broken_json(path: Path, line: int, error: ValueError | RecursionError) -> InputError:
     if isinstance(error, json.JSONDecodeError):
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
@@ -73,7 +68,7 @@ def _lines(path: Path, newline: str | None = None) -> Iterator[str]:
     with open_text(path, newline=newline) as file:
         for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
-                raise _too_long(path, number)
+                raise too_long(path, number)
             yield line
 
 
@@ -109,7 +104,7 @@ def _json(path: Path) -> Rows:
         except (ValueError, RecursionError) as error:
             raise _broken_json(path, getattr(error, "lineno", line), error) from error
         if start - counted > MAX_ROW_CHARACTERS:
-            raise _too_long(path, line)
+            raise too_long(path, line)
         yield line, fields
 
 
@@ -125,7 +120,7 @@ def _document(path: Path) -> Rows:
     with open_text(path) as file:
         text = file.read(MAX_ROW_CHARACTERS + 1)
     if len(text) > MAX_ROW_CHARACTERS:
-        raise _too_long(path, 1)
+        raise too_long(path, 1)
     if text.strip():
         yield 1, {"text": text.strip("\n")}
 
@@ -138,6 +133,8 @@ def _parquet(path: Path) -> Rows:
         with pyarrow.parquet.ParquetFile(path) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             yield from _bounded(enumerate(rows, 1), path)
+    except OverflowError as error:
+        raise InputError(f"{path} has a date or a time that Python cannot hold. Remove that column.") from error
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} is not a whole Parquet file: {first_line(error)}") from error
 
@@ -158,7 +155,7 @@ def read_hub(source: HubData) -> Rows:
 def _bounded(rows: Rows, path: Path) -> Rows:
     for number, row in rows:
         if sum(len(str(value)) for value in row.values() if not isinstance(value, bytes)) > MAX_ROW_CHARACTERS:
-            raise _too_long(path, number)
+            raise too_long(path, number)
         yield number, row
 
 

@@ -1,10 +1,14 @@
 """A row as it was read, with its place, and why rows were cut or dropped."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from lmbase.errors import InputError
+
 MAX_ROW_CHARACTERS = 4_000_000
+Rows = Iterator[tuple[int, Any]]  # each one's line and fields
 
 
 class Record(NamedTuple):
@@ -40,6 +44,10 @@ def in_words(place: Mapping[str, Any]) -> str:
 
 def where(row: Placed) -> str:
     return in_words(place_of(row))
+
+
+def too_long(path: Path, line: int) -> InputError:
+    return InputError(f"{path}, line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters. Split it.")
 
 
 def field_key(name: str) -> str:

@@ -9,24 +9,25 @@ from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, get_args
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZipFile
 
 from lmbase.data.config import Column
-from lmbase.data.records import MAX_ROW_CHARACTERS, field_key
+from lmbase.data.layouts import ALIASES
+from lmbase.data.records import MAX_ROW_CHARACTERS, Rows, field_key, too_long
 from lmbase.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 MAX_TITLE_ROWS, MAX_WORKBOOK_BYTES = 10, 1_000_000_000
-_ALONE = (["input"], ["question"], ["prompt"], ["instruction"], ["text"])
+# What a file's only column may be called.
+_ALONE = {"input", "prompt", "instruction", "messages", "text", *ALIASES["instruction"], *ALIASES["messages"]}
 _KNOWN = {*get_args(Column), "question", "answer", "response", "target", "label"}
-_QUOTED = re.compile(r'"[^"]*(""[^"]*)+"')
-Rows = Iterator[tuple[int, Any]]
+_QUOTED, _QUOTED_COMMA = re.compile(r'"[^"]*(""[^"]*)+"'), re.compile(r'"[^",]*,[^"]*"')
 
 
 def _header(rows: Sequence[Sequence[str]], path: Path) -> int:
     """The first row with two names that Trimtab knows, or else the first with two names. Above it are titles."""
     named = [[field_key(name) for name in row if name.strip()] for row in rows]
-    possible = [at for at, names in enumerate(named) if len(names) >= 2 or names in _ALONE]
+    possible = [at for at, names in enumerate(named) if len(names) >= 2 or _ALONE.intersection(names)]
     if not possible:
         raise InputError(f"{path} has no header. Start it with the column names, such as `prompt,completion`.")
     # A comma in a title has a space after it, unlike those of the names below it.
@@ -44,8 +45,12 @@ def _is_spaced(cells: Sequence[str]) -> bool:
 
 def _is_unquoted(lines: Iterator[str], width: int) -> bool:
     """Most programs write tab-separated text without quoting, and a quote in it is text. Spreadsheets quote."""
-    rows = (line.rstrip("\r\n").split("\t") for line in lines if line.strip())
-    return all(len(cells) == width and not any(map(_QUOTED.fullmatch, cells)) for cells in rows)
+    wrapped = set[bool]()  # Excel also quotes each cell that has a comma, and leaves no other quote bare.
+    for cells in (line.rstrip("\r\n").split("\t") for line in lines if line.strip()):
+        if len(cells) != width or any(map(_QUOTED.fullmatch, cells)):
+            return False
+        wrapped.update(bool(_QUOTED_COMMA.fullmatch(cell)) for cell in cells if "," in cell or '"' in cell)
+    return wrapped != {True}
 
 
 def delimited(read_lines: Callable[[], Iterator[str]], path: Path) -> Rows:
@@ -77,7 +82,7 @@ def delimited(read_lines: Callable[[], Iterator[str]], path: Path) -> Rows:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells under {len(header)} column names")
             if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
-                raise csv.Error(f"the row is over {MAX_ROW_CHARACTERS:,} characters")
+                raise too_long(path, line)
             if any(cell.strip() for cell in cells):
                 texts = (cell.replace("\r\n", "\n") for cell in cells)
                 yield line, {name: text for name, text in zip(header, texts, strict=False) if name}
@@ -108,9 +113,9 @@ def workbook(path: Path) -> Rows:
             if len(sheets) > 1:
                 log.warning(f"{path} has {len(sheets)} sheets, and only {sheets[0].title} is read")
             yield from _sheet(sheets[0], path) if sheets else ()
-    except InputError:
+    except (InputError, OSError, MemoryError):
         raise
-    except (BadZipFile, KeyError, ValueError, TypeError, SyntaxError) as error:
+    except Exception as error:  # zipfile, zlib, the XML parser and openpyxl each fail in several ways.
         raise InputError(f"{path} is not a whole xlsx workbook: {first_line(error)}") from error
 
 
@@ -127,7 +132,7 @@ def _sheet(sheet: Any, path: Path) -> Rows:
     header = [str(name).strip() for name in opening[skipped - 1]]
     for line, cells in enumerate(chain(opening[skipped:], rows), skipped + 1):
         if sum(len(str(cell)) for cell in cells) > MAX_ROW_CHARACTERS:
-            raise InputError(f"{path}, line {line}: the row is over {MAX_ROW_CHARACTERS:,} characters. Split it.")
+            raise too_long(path, line)
         if any(str(cell).strip() for cell in cells):
             padded = chain(cells, [""] * len(header))
             yield line, {name: cell for name, cell in zip(header, padded, strict=False) if name}

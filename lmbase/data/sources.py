@@ -26,16 +26,18 @@ class File(NamedTuple):
     part: int = 0  # its place in a list of sources
 
 
+def _parts(source: Source) -> list[str | HubData]:
+    return [part.source for part in source] if isinstance(source, list) else [source]
+
+
 def name_of(source: Source) -> str:
-    if isinstance(source, list):
-        return " + ".join(name_of(part.source) for part in source)
-    return f"{source.dataset} ({source.split})" if isinstance(source, HubData) else source
+    return " + ".join(f"{p.dataset} ({p.split})" if isinstance(p, HubData) else p for p in _parts(source))
 
 
 def read(source: Source, limit: int | None = None) -> list[Record]:
     """The first `limit` rows of a source, or of each in a list. Blank rows are not rows."""
     files, records = files_of(source), []
-    for part, own in enumerate([part.source for part in source] if isinstance(source, list) else [source]):
+    for part, own in enumerate(_parts(source)):
         rows = list(islice(_records([file for file in files if file.part == part]), limit))
         if not rows:
             raise InputError(f"{name_of(own)} has no rows. Add some, or name another file.")
@@ -58,8 +60,7 @@ def _records(files: list[File]) -> Iterator[Record]:
 
 
 def files_of(source: Source) -> list[File]:
-    parts = [part.source for part in source] if isinstance(source, list) else [source]
-    found = [(location, number) for number, part in enumerate(parts) for location in _locations(part)]
+    found = [(location, number) for number, part in enumerate(_parts(source)) for location in _locations(part)]
     paths = [location for location, _ in found if isinstance(location, Path)]
     if isinstance(source, HubData) or (isinstance(source, str) and paths == [Path(source)]):
         return [File("", found[0][0])]

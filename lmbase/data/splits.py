@@ -70,10 +70,8 @@ def divide(rows: list[Row], config: DataConfig, seed: int) -> tuple[list[Row], l
     part_of = {file.name: file.part for file in files_of(config.train)}
     mixed, account = [], []
     for number, (part, weight) in enumerate(zip(config.train, weights, strict=True)):
-        own, count = (
-            [row for row in train if part_of[row.file] == number],
-            round(len(train) * weight / sum(weights)),
-        )
+        own = [row for row in train if part_of[row.file] == number]
+        count = round(len(train) * weight / sum(weights))
         if count and not own:
             raise InputError(f"{name_of(part.source)} has a `weight`, but no row left to train on. Add rows.")
         # Every row is taken once before any is taken twice.

@@ -33,14 +33,12 @@ class _Reading:
         self._listed = ", ".join(map(repr, self.found[:20])) or "none"
         self._taken = {field_key(name) for theirs in columns.values() for name in named_in(theirs)}
         known = set(map(field_key, self.found))
-        for theirs in (
-            own for names in columns.values() for own in named_in(names) if field_key(own) not in known
-        ):
+        if absent := [own for names in columns.values() for own in named_in(names) if field_key(own) not in known]:
             raise InputError(
-                f"`data.columns` names {theirs!r}, but the fields of {name} are: {self._listed}."
-                + suggest(theirs, self.found)
+                f"`data.columns` names {absent[0]!r}, but the fields of {name} are: {self._listed}."
+                + suggest(absent[0], self.found)
             )
-        names = set(map(field_key, self.found)) - self._taken | self._columns.keys()
+        names = known - self._taken | self._columns.keys()
         is_text = all(
             isinstance(v, str | None) for row in self._rows for k, v in row.items() if field_key(k) == "input"
         )
@@ -71,6 +69,12 @@ class _Reading:
         fits = Counter(next((layout for layout in ordered if layout.fits(row)), None) for row in rows)
         return next((layout for layout, _ in fits.most_common() if layout), None)
 
+    def has_pairs(self) -> bool:
+        """A stray pair among rows with one answer does not make a file of pairs."""
+        rows = map(self.fields, self._rows)
+        most = Counter(max((layout.answers for layout in LAYOUTS if layout.fits(row)), default=0) for row in rows)
+        return most[2] >= max(most[1], 1)
+
     def _idle(self, layout: Layout) -> list[str]:
         return [ours for ours in self._columns if ours not in layout.needs + layout.takes + CONTEXT]
 
@@ -80,9 +84,9 @@ class _Reading:
                 f"{self._name} is in no layout that this task reads. Its fields are: {self._listed}. "
                 + self._advice(wants_pairs)
             )
-        for ours in self._idle(layout):
+        if idle := self._idle(layout):
             raise InputError(
-                f"`data.columns.{ours}` has no effect: {self._name} is read as {layout.name} "
+                f"`data.columns.{idle[0]}` has no effect: {self._name} is read as {layout.name} "
                 f"({' + '.join(layout.needs)}). Remove it, or name the other fields of its layout."
             )
         rows = list(map(self.fields, self._rows))
@@ -149,11 +153,10 @@ class Table:
             file: _Reading(file or source, list(islice(rows, _SAMPLE)), (own_columns or {}).get(file, columns))
             for file, rows in groupby(records, key=lambda record: record.file)
         }
-        paired = [layout for layout in LAYOUTS if layout.answers == 2]
         self.pairs = wanted == "pairs" or (
-            wanted in ("either", "any") and all(reading.fit(paired) for reading in self._readings.values())
+            wanted in ("either", "any") and all(reading.has_pairs() for reading in self._readings.values())
         )
-        usable = paired if self.pairs else list(LAYOUTS)
+        usable = [layout for layout in LAYOUTS if layout.answers == 2 or not self.pairs]
         if wanted in ("queries", "any") and not self.pairs:
             at = [layout.name for layout in usable].index("messages")
             usable = [*usable[:at], PROMPTS[0], *usable[at:], *PROMPTS[1:]]

@@ -108,16 +108,13 @@ class Template:
     @cached_property
     def _lead(self) -> str:
         """What the template writes before an answer's words, such as a space or empty thinking."""
-        asked = [turn("user", "Ready?")]
-        prompt, text = self.apply(asked, to_answer=True), self.apply([*asked, turn("assistant", "Aye")])
+        prompt, text = self.apply(_SAMPLE[:1], to_answer=True), self._sample
         return text[len(prompt) : text.rfind("Aye")] if text.startswith(prompt) else ""
 
     @cached_property
     def _writes_thinking(self) -> bool:
         with suppress(RowError):
-            return "Hmm" in self._render(
-                [turn("user", "Ready?"), turn("assistant", "Aye") | {THINKING: "Hmm"}], False, {}
-            )
+            return "Hmm" in self._render([_SAMPLE[0], _SAMPLE[1] | {THINKING: "Hmm"}], False, {})
         return False
 
     def _with_thinking(self, message: Message) -> Message:
@@ -131,8 +128,8 @@ class Template:
         """Plain text as the start of a sequence."""
         return self._bos + text.removeprefix(self._bos)
 
-    def apply(self, turns: Turns, *, to_answer: bool = False, **arguments: Any) -> str:
-        return self._render(list(map(self._with_thinking, turns)), to_answer, arguments)
+    def apply(self, turns: Turns, arguments: dict[str, Any] | None = None, *, to_answer: bool = False) -> str:
+        return self._render(list(map(self._with_thinking, turns)), to_answer, arguments or {})
 
     def _render(self, turns: Turns, to_answer: bool, arguments: dict[str, Any]) -> str:
         try:
@@ -161,13 +158,13 @@ class Template:
         """
         arguments, passages = example.template_arguments, list[Passage]()
         first = 1 if example.learn_history else len(example.prompt)
-        asking = self.apply(example.prompt, to_answer=True, **arguments)
+        asking = self.apply(example.prompt, arguments, to_answer=True)
         for answer in example.answers:
             turns, own = example.prompt + answer, list[Passage]()
             for index in (index for index in range(first, len(turns)) if is_learned(turns[index])):
                 is_asked = index == len(example.prompt)
-                prompt = asking if is_asked else self.apply(turns[:index], to_answer=True, **arguments)
-                text = self.apply(turns[: index + 1], **arguments)
+                prompt = asking if is_asked else self.apply(turns[:index], arguments, to_answer=True)
+                text = self.apply(turns[: index + 1], arguments)
                 _check_continues(prompt, text)
                 _check_survives(turns[index], text[len(prompt) :])
                 if not (keep_tail and index == len(turns) - 1):
@@ -213,7 +210,7 @@ class Template:
         for message in turns:
             # Templates leave out the thinking of earlier turns on purpose.
             _check_survives(message | {"content": message["content"].split("</think>")[-1], THINKING: ""}, text)
-        if "tools" in arguments and text == self.apply(turns, to_answer=True, **arguments | {"tools": None}):
+        if "tools" in arguments and text == self.apply(turns, arguments | {"tools": None}, to_answer=True):
             raise RowError("the chat template leaves out the row's tools" + _OTHER_TEMPLATE)
 
 

@@ -16,10 +16,6 @@ def example(row, columns=None, pairs=True):
     return Table("rows", [Record(1, row)], columns or {}, "pairs" if pairs else "answers").example(Record(1, row))
 
 
-def as_chat(found):
-    return found.as_chat() if isinstance(found, Text) else found
-
-
 @pytest.mark.parametrize(
     "row",
     [
@@ -33,7 +29,7 @@ def as_chat(found):
     ],
 )
 def test_every_pair_layout_gives_the_same_turns(row):
-    assert as_chat(example(row)) == Chat(HISTORY, (GOOD, BAD))
+    assert example(row).as_chat() == Chat(HISTORY, (GOOD, BAD))
 
 
 def test_transcripts_are_split_at_a_whole_turn_not_inside_a_word():
@@ -160,8 +156,8 @@ def typed(turns):
     ],
 )
 def test_other_peoples_layouts_give_the_same_pair_and_sft_its_better_side(row, columns):
-    assert as_chat(example(row, columns)) == Chat(HISTORY, (GOOD, BAD))
-    assert as_chat(example(row, columns, pairs=False)) == Chat(HISTORY, (GOOD,))
+    assert example(row, columns).as_chat() == Chat(HISTORY, (GOOD, BAD))
+    assert example(row, columns, pairs=False).as_chat() == Chat(HISTORY, (GOOD,))
 
 
 def test_sharegpt_and_alpacas_history_are_learned_like_messages():
@@ -251,3 +247,18 @@ def test_an_answer_that_is_marked_bad_is_left_out(mark):
 def test_a_field_that_may_belong_to_the_example_is_not_passed_over_quietly(row, doubt):
     [found] = Table("rows", [Record(1, row)], {}, "either").doubts
     assert doubt in found
+
+
+def test_a_cell_may_hold_votes_or_scored_candidates_as_json():
+    scored = [{"response": "a", "score": 1}, {"response": "c", "score": 2}]
+    voted = {"prompt": "Q", "candidates": json.dumps(["a", "b", "c"])}
+    assert example({"prompt": "Q", "candidates": json.dumps(scored)}) == Text("Q", ("c", "a"))
+    assert example(voted | {"votes": "[3, 0, 3]"}) == Text("Q", ("c", "a"))
+    with pytest.raises(InputError, match="have 0 but never 3"):
+        example(voted | {"votes": [2, 0, 2]})
+
+
+@pytest.mark.parametrize(("pairs", "is_paired"), [(1, False), (2, True)])
+def test_a_task_that_takes_either_reads_a_file_as_most_of_its_rows_are(pairs, is_paired):
+    rows = [{"prompt": "Q", "chosen": "a", "rejected": "b"}] * pairs + [{"prompt": "Q", "completion": "a"}] * 2
+    assert Table("rows", [Record(1, row) for row in rows], {}, "either").pairs == is_paired

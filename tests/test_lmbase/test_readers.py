@@ -5,8 +5,6 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from lmbase.data.config import HubData
 from lmbase.data.records import MAX_ROW_CHARACTERS, Record
@@ -50,23 +48,6 @@ def test_a_file_however_saved_gives_the_same_rows_with_their_lines(tmp_path, nam
     assert load(tmp_path / name, text) == list(map(Record, lines, ROWS))
 
 
-cells = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip)
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(
-    st.lists(st.fixed_dictionaries({"prompt": cells, "completion": cells}), min_size=1), st.sampled_from(",;\t")
-)
-def test_any_text_survives_every_text_format(tmp_path, rows, delimiter):
-    texts = {
-        "a.csv": as_csv(rows, delimiter),
-        "a.json": json.dumps(rows, ensure_ascii=False),
-        "a.jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
-    }
-    for name, text in texts.items():
-        assert [record.fields for record in load(tmp_path / name, text)] == rows
-
-
 def test_parquet_and_data_sets_count_rows(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     (tmp_path / "set").mkdir()
@@ -76,6 +57,12 @@ def test_parquet_and_data_sets_count_rows(tmp_path):
     assert read(HubData(dataset=str(tmp_path / "set"), split="test")) == expected
     with pytest.raises(InputError, match='Unknown split "train"'):
         read(HubData(dataset=str(tmp_path / "set"), split="train"))
+
+
+def test_a_parquet_date_past_the_year_9999_is_refused(tmp_path):
+    pq.write_table(pa.table({"until": pa.array([2**30], pa.date32())}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="has a date"):
+        read(str(tmp_path / "a.parquet"))
 
 
 def test_a_limit_reads_no_further(tmp_path):

@@ -336,3 +336,13 @@ def test_a_file_that_loses_a_trained_row_holds_out_the_same_ones():
     rows = [render(Text(word, ("rain",)))[0] for word in WORDS]
     train, held = hold_out(rows, 0.25, None, 0)
     assert hold_out([row for row in rows if row is not train[0]], 0.25, None, 0)[1] == held
+
+
+def test_a_rows_template_arguments_may_have_any_name():
+    row = {
+        "prompt": "tea",
+        "chosen": "rain",
+        "rejected": "no",
+        "chat_template_kwargs": {"turns": 1, "to_answer": 1},
+    }
+    assert len(ledger([row]).rows) == 1

@@ -11,12 +11,17 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmbase.data import readers, sheets
+from lmbase.data.config import DataConfig
+from lmbase.data.messages import turn
 from lmbase.data.records import MAX_ROW_CHARACTERS
+from lmbase.data.rows import fingerprint
 from lmbase.data.sources import read
 from lmbase.data.splits import read_tables, render_splits
 from lmbase.data.templates import Template
 from lmbase.data.writers import copy_rows
 from lmbase.errors import InputError
+from lmbase.hub import locate_model
+from lmbase.models import load_renderer
 from tests.tiny import LESSONS, write_jsonl
 from trimtab.recipe import load_recipe
 
@@ -109,6 +114,12 @@ def test_quotes_in_tab_separated_text_that_no_spreadsheet_wrote_are_text():
     assert [row["completion"] for row in fields("a.tsv")] == said
 
 
+def test_the_quotes_that_excel_puts_around_commas_between_tabs_are_not_text():
+    Path("a.tsv").write_text(text := 'prompt\tcompletion\nq\t"Yes, please"\nq\tNo\n')
+    Path("b.tsv").write_text(text + "q\tNo, thanks\n")
+    assert [fields(name)[0]["completion"] for name in ("a.tsv", "b.tsv")] == ["Yes, please", '"Yes, please"']
+
+
 def test_a_title_with_a_comma_is_no_header_for_columns_of_any_name():
     Path("a.csv").write_text("Support answers, March\nFrage,Antwort\nWas?,Das\n")
     assert fields("a.csv") == [{"Frage": "Was?", "Antwort": "Das"}]
@@ -118,7 +129,7 @@ def test_input_past_a_limit_is_refused_however_it_is_packed(monkeypatch):
     long = "x" * (MAX_ROW_CHARACTERS + 1)
     Path("a.txt.gz").write_bytes(gzip.compress(long.encode() * 10))
     Path("a.md").write_text(long)
-    Path("a.csv").write_text('prompt,completion\n"' + "line\n" * MAX_ROW_CHARACTERS + '",b\n')
+    Path("a.csv").write_text('prompt,completion\n"' + (long[:9999] + "\n") * 401 + '",b\n')
     pq.write_table(pa.Table.from_pylist([{"text": long}]), "a.parquet")
     for name in ("a.txt.gz", "a.md", "a.csv", "a.parquet"):
         with pytest.raises(InputError, match=r"4,?000,?000"):
@@ -193,13 +204,55 @@ def test_a_list_without_weights_takes_each_row_once_and_limits_each_source(token
         ([{"dataset": "a.jsonl", "weight": 1}, "b.csv"], "to only some sources"),
         ([{"dataset": "a.jsonl", "wieght": 1}], "Did you mean `weight`"),
         ([{"dataset": "a.jsonl", "split": "test"}], "not on the hub"),
+        ({"dataset": "a.jsonl"}, "Give the path alone"),
         (["a.jsonl", "*.jsonl"], "names a file twice"),
         (["a.jsonl", "b.csv"], "b.csv is in no layout"),
     ],
 )
-def test_a_wrong_list_says_why(tokenizer, two_files, train, message):
+def test_a_wrong_source_says_why(tokenizer, two_files, train, message):
     with pytest.raises(InputError, match=message):
         splits_of(tokenizer, train)
+
+
+def test_every_key_of_the_data_section_changes_the_rows(tokenizer):
+    def outcome(train="a.jsonl", **data):
+        try:
+            splits = splits_of(tokenizer, train, **data)
+        except InputError as error:
+            return "refused" if "raise `max_dropped`" in str(error) else pytest.fail(str(error))
+        return fingerprint(splits.train), fingerprint(splits.eval)
+
+    rows = [{"prompt": f"Tell me {n}", "completion": "about tea", "other": "rain"} for n in range(20)]
+    write_jsonl(Path("a.jsonl"), [*rows, {"prompt": "Tell me"}])
+    write_jsonl(Path("b.jsonl"), rows[:5])
+    changes = {
+        "train": "b.jsonl",
+        "limit": 10,
+        "eval": "b.jsonl",
+        "eval_limit": 1,
+        "eval_fraction": 0.5,
+        "columns": {"completion": "other"},
+        "max_length": 8,
+        "max_dropped": 0,
+        "verbatim": True,
+    }
+    assert {*changes, "chat_template"} == set(DataConfig.model_fields)
+    assert len({outcome(), *(outcome(**{key: value}) for key, value in changes.items())}) == 1 + len(changes)
+
+
+def test_a_chat_template_comes_from_a_file(model_folder):
+    Path("a.jinja").write_text("{% for m in messages %}{{ m.content }}!{% endfor %}")
+    data = {"train": "a.jsonl", "chat_template": "a.jinja"}
+    recipe = load_recipe({"task": "sft", "model": str(model_folder), "output": "o", "data": data})
+    assert load_renderer(locate_model(recipe.model), recipe.data).template.apply([turn("user", "Tea")]) == "Tea!"
+
+
+def test_the_keys_of_a_hub_source_reach_the_hub(monkeypatch, tokenizer):
+    asked = []
+    monkeypatch.setattr("datasets.load_dataset", lambda *names, **more: asked.append((*names, more)) or LESSONS)
+    source = {"dataset": "org/rows", "config": "en", "split": "dev", "revision": "v2"}
+    splits_of(tokenizer, source, eval=[source])
+    assert asked == [("org/rows", "en", {"split": "dev", "revision": "v2"})] * 2
 
 
 def test_a_long_document_is_learned_whole_in_pieces(tokenizer):
