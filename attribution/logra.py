@@ -16,7 +16,7 @@ from attribution.gradients import Sketcher, linear_layers
 from lmbase.data.messages import Example
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Row, fingerprint
-from lmbase.scoring.cache import cache_folder, caching, weights_digest
+from lmbase.scoring.cache import cache_folder, caching, config_digest, weights_digest
 
 WHITENING = "whitening.safetensors"
 _CACHE, _CACHED_ROWS = "gradients-v1", 256
@@ -51,7 +51,7 @@ class Logra(Embedder):
 
     def fit(self, answers: Sequence[Example], progress: Counter = uncounted) -> None:
         """Whitens each layer by (F + damping)^(-1/2), where F is its second moment over these answers."""
-        rows, weights, parts = self._render(answers), weights_digest(self.model), []
+        rows, weights, parts = self._render(answers), weights_digest(self.model) + config_digest(self.model), []
         for start in range(0, len(rows), _CACHED_ROWS):
             chunk = rows[start : start + _CACHED_ROWS]
             parts.append(self._cached(weights, chunk, lambda done, start=start: progress(start + done)))  # type: ignore[misc]

@@ -64,7 +64,9 @@ def sft_trainer(model, args, train_dataset, processing_class, peft_config):
 
     table = Table("rows", [Record(line, row) for line, row in enumerate(train_dataset, 1)], {}, "answers")
     rows = render_table(table, Renderer(Template(processing_class), None, keep_tail=True), 0).rows
-    return SFTTrainer(get_peft_model(model, peft_config), args, train_dataset=rows, processing_class=processing_class)
+    return SFTTrainer(
+        get_peft_model(model, peft_config), args, train_dataset=rows, processing_class=processing_class
+    )
 
 
 def measure(name, options):

@@ -64,7 +64,7 @@ class HaloLayer(nn.Module):
             output = self.scheme.linear(pad(rows, (0, 0, 0, 1)), weight, self._codes(), dtype)[:0]
         if self.bias is not None:
             output = output + self.bias.to(dtype)
-        return output.unflatten(0, x.shape[:-1]) if x.ndim > 1 else output[0]
+        return output if x.ndim == 2 else output.view(*x.shape[:-1], output.shape[1])
 
     def _codes(self) -> Codes:
         format = self.scheme.weight_format

@@ -51,6 +51,8 @@ def _explain(details: ErrorDetails, task: str) -> tuple[Key, str]:
     problem = f"is {value!r}, but {details['msg'].removeprefix('Input ')}."
     if kind == "literal_error":
         problem += suggest(str(value), choices)
+    elif kind == "string_type" and isinstance(value, dict) and list(value) == ["stage"]:
+        problem += f" Write stage:{value['stage']}, with no space."
     elif kind == "string_type" and isinstance(value, int | float | dict):
         problem += " Put it in quotes."
     elif kind == "dict_type":
@@ -67,15 +69,20 @@ def _unknown(key: Key, task: str) -> str:
     if (meant := (*key[:-1], _FOR_HELD_OUT.get(key[-1], ""))) in known and key[:-1] == ("data",):
         return f"has no effect in task {task}. Did you mean `{meant[-1]}`?"
     if owners := [name for name, recipe in TASKS.items() if key in dict(keys_of(recipe))]:
-        return f"has no effect in task {task}. Remove it, or set `task: {owners[0]}`."
+        fix = _INSIDE[task].format(key[0]) if task in _INSIDE else f"Remove it, or set `task: {owners[0]}`."
+        return f"has no effect in task {task}. {fix}"
     siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
     if homes := [other for other in known if other[-1] == key[-1] or ".".join(other) == key[-1]]:
-        return f"is in the wrong place. Nest it as `{': {'.join(homes[0])}: ...{'}' * (len(homes[0]) - 1)}`."
+        nested = f"`{': {'.join(homes[0])}: ...{'}' * (len(homes[0]) - 1)}`"
+        return (
+            f"is in the wrong place. Nest it as {nested}; in an override or `space` it is `{'.'.join(homes[0])}`."
+        )
     hint = suggest(_ALIASES.get(key[-1], key[-1]), siblings) or f" The keys here are: {', '.join(siblings)}."
     passed = " Other TrainingArguments go in `train.extra`." if key[:-1] == ("train",) else ""
     return f"is not a key.{hint}{passed}"
 
 
+_INSIDE = {"pipeline": "A stage's is `stages.NAME.{}`.", "sweep": "The trials' is `recipe.{}`."}
 _FOR_HELD_OUT = {"train": "eval", "limit": "eval_limit"}
 # What other tools call the same thing.
 _ALIASES = {

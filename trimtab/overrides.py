@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lmbase.errors import InputError
+from lmbase.errors import InputError, suggest
 from lmbase.section import Section
 from trimtab import yaml_text
 from trimtab.schema import TASKS, keys_of, unnumbered
@@ -51,6 +51,9 @@ def assign(data: dict[str, Any], key: Key, value: Any, who: str = "override") ->
         if key[: len(outer)] == outer != key and isinstance(recipe, dict):
             assign(recipe, key[len(outer) :], value, who)
             return
+    stages = [place[1] for place in inner_recipes(data) if place[0] == "stages"]
+    if stages and key[0] == "stages" and key[2:] not in ((), ("task",)) and key[1] not in stages:
+        raise InputError(f"{who}: there is no stage {key[1]}.{suggest(key[1], stages)}")
     if data.get("task") == "sweep" and key[0] in _DOTTED and key[1:]:
         is_bound = key[0] == "space" and key[-1] in ("low", "high", "log")
         key = (key[0], ".".join(key[1:-1]), key[-1]) if is_bound else (key[0], ".".join(key[1:]))

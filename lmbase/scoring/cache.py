@@ -45,7 +45,7 @@ def cache_file() -> Path:
 
 
 def weights_digest(model: Any) -> str:
-    """Names the function that a model computes. A LoRA pair that is inactive or still zero is no part of that."""
+    """A LoRA pair that is inactive or still zero is no part of it."""
     # HALO's codes may differ between chips. Its checksums stand for the weights that they came from.
     left_out = {f"{name}.{part}" for name in halo_layers(model) for part in ("codes", "scales")}
     scalings = []
@@ -58,13 +58,18 @@ def weights_digest(model: Any) -> str:
                 left_out |= {
                     f"{name}.lora_{side}.{adapter}.{part}" for side in "AB" for part in ("weight", "bias")
                 }
-    settings = {key: value for key, value in model.config.to_dict().items() if not _LABELS.fullmatch(key)}
-    digest = xxhash.xxh3_128(json.dumps([settings, scalings], sort_keys=True, default=str).encode())
+    digest = xxhash.xxh3_128(json.dumps(scalings).encode())
     for name, tensor in model.state_dict().items():
         if name not in left_out:
             digest.update(f"{tensor.dtype}{tensor.shape}".encode())
             digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def config_digest(model: Any) -> str:
+    """For a cache's key only: a release of transformers that adds a setting changes it."""
+    settings = {key: value for key, value in model.config.to_dict().items() if not _LABELS.fullmatch(key)}
+    return xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True, default=str).encode())
 
 
 class LogpCache:
@@ -73,7 +78,7 @@ class LogpCache:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
         self.weights = weights_digest(scorer.model)
-        self._key = f"{self.weights} {scorer.device.type} {scorer.dtype}"
+        self._key = f"{self.weights} {config_digest(scorer.model)} {scorer.device.type} {scorer.dtype}"
         if halo := arithmetic(scorer.model):
             self._key += f" {xxhash.xxh3_64_hexdigest(json.dumps(halo, sort_keys=True).encode())}"
         self._path = cache_file()

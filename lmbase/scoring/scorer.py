@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ from lmbase.scoring.attention import (
 )
 from lmbase.scoring.head import Predictions, head_scores, projection, token_scores
 from lmbase.scoring.packing import Tree, pack, padded_size, plan_packed, plan_padded, tree_size
-from lmbase.scoring.products import lending, served_layers
+from lmbase.scoring.products import lending, linear_by, lora_in_place, lora_layers, served_layers
 from quant import floats
 from quant.linear import exact, steady
 
@@ -68,6 +68,7 @@ class Scorer(nn.Module):
         self.attention: str = self._causal_lm.config._attn_implementation
         self._dense = self.attention if self.attention in ("sdpa", "eager") else "sdpa"
         self._onednn = [] if autocast else served_layers(model, floats.gains)
+        self._adapted = lora_layers(model)
         self.packed = False
         self.reason = "the settings ask for it" if packing == "padded" else self._try_packing()
         if packing == "packed" and not self.packed:
@@ -113,7 +114,8 @@ class Scorer(nn.Module):
         """Hold this through a backward pass too: activation checkpointing runs the layers again."""
         with (
             configured(self._causal_lm.config, _attn_implementation=self.attention),
-            lending(floats.linear, self._onednn),
+            lending(partial(linear_by, floats.linear), self._onednn),
+            lending(lora_in_place, self._adapted),
         ):
             yield
 
@@ -167,7 +169,7 @@ class Scorer(nn.Module):
             torch.no_grad(),
             self.engaged(),
             configured(model.config, _attn_implementation=attention),
-            lending(floats.linear_of_few, self._wide),
+            lending(partial(linear_by, floats.linear_of_few), self._wide),
         ):
             logits: Tensor = model(
                 input_ids=self._tensor(ids)[None],

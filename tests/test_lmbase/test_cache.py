@@ -55,6 +55,13 @@ def test_a_damaged_cache_says_what_to_delete():
         LogpCache(Scorer(make_model())).logps([row([5, 6, 7])])
 
 
+def test_a_value_that_is_damaged_in_place_is_computed_again():
+    scorer, rows = Scorer(make_model()), [row([5, 6, 7, 8]), row([5, 6, 9, 8])]
+    stored = LogpCache(scorer).logps(rows)[0].numpy().tobytes()
+    cache_file().write_bytes(cache_file().read_bytes().replace(stored, bytes(len(stored))))
+    assert [computed(scorer, rows) for _ in range(2)] == [rows[:1], []]
+
+
 def test_a_second_adapter_does_not_hide_the_first():
     model = get_peft_model(make_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False))
     trained = weights_digest(model)

@@ -91,6 +91,17 @@ def test_eager_attention_gets_an_additive_mask():
     assert_matches_separate_passes(model, scorer)
 
 
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}, {"use_rslora": True}, None])
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_every_kind_of_adapter_computes_what_peft_does(options):
+    model = with_lora(make_model(), **options or {})
+    scorer = Scorer(model)
+    if options is None:
+        model.add_adapter("second", model.peft_config["default"])
+        model.base_model.set_adapter(["default", "second"])
+    assert_matches_separate_passes(model, scorer)
+
+
 def test_trainable_token_rows_get_their_gradient_through_a_tied_head():
     model = with_lora(make_model(tie_word_embeddings=True), trainable_token_indices=list(range(4, 60)))
     assert_matches_separate_passes(model, Scorer(model, packing="packed"))
