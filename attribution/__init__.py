@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from attribution.airrep import AirRep
     from attribution.attributor import Attributor
-    from attribution.encoder import AirRep
 
 __all__ = ["AirRep", "Attributor"]
-_HOMES = {"AirRep": "attribution.encoder", "Attributor": "attribution.attributor"}
+_HOMES = {"AirRep": "attribution.airrep", "Attributor": "attribution.attributor"}
 
 
 def __getattr__(name: str) -> Any:

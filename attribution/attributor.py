@@ -25,7 +25,7 @@ from lmbase.data.sources import read, stamp_of
 from lmbase.data.tables import Wanted
 from lmbase.data.writers import copy_rows, file_name
 from lmbase.errors import InputError, suggest
-from lmbase.hub import locate_model
+from lmbase.hub import ModelSource, locate_model
 from lmbase.models import load_renderer
 from lmbase.progress import Progress
 from lmbase.runs import ENCODER, INDEX, Run, writing
@@ -43,7 +43,8 @@ class Attributor:
     the model writes one. `queries` is a list of them, or a file. Rows are numbered from 0, as they were read.
     """
 
-    def __init__(self, run: Run, trust_remote_code: bool) -> None:
+    def __init__(self, run: Run, trust_remote_code: bool, /) -> None:
+        """For Trimtab's own use. Call `load`."""
         self._run, self._trusts = run, trust_remote_code
         self._recipe = recipe = AttributionRecipe.model_validate(run.record["recipe"])
         assert recipe.data
@@ -56,9 +57,8 @@ class Attributor:
         self._asker = Asker(self._locate_model, self._data, run.record["paths"]["style"])
 
     @classmethod
-    def load(cls, run_folder: str | os.PathLike[str] | Run, *, trust_remote_code: bool = False) -> Self:
-        run = finished_run(run_folder.path if isinstance(run_folder, Run) else run_folder)
-        return cls(run, trust_remote_code)
+    def load(cls, run: str | os.PathLike[str] | Run, *, trust_remote_code: bool = False) -> Self:
+        return cls(finished_run(run.path if isinstance(run, Run) else run), trust_remote_code)
 
     def scores(self, queries: Queries) -> Scores:
         """[queries, rows]. A pair scores its chosen answer less its rejected one; a row left out scores 0."""
@@ -111,9 +111,9 @@ class Attributor:
             log.warning("The last row selected ties with one that is not, so the choice between them is by order")
         return [int(number) for number in numbers[best_of(-best, count)[:found]]]
 
-    def rows(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+    def rows(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         """The `file`, `line`, `prompt` and `completion` of each of these rows that counts. A pair's is chosen."""
-        counted = self._members(numbers).tolist()
+        counted = self._members(rows).tolist()
         return [
             {"row": number, "file": entry.file, "line": entry.line}
             | {"prompt": entry.words[0].prompt, "completion": entry.words[0].answer}
@@ -152,9 +152,9 @@ class Attributor:
             folder.log("added", source=config.train, rows=added)
         return added
 
-    def _locate_model(self) -> Any:
-        recipe = self._recipe
-        return recipe.model and locate_model(recipe.model, recipe.revision, trust_remote_code=self._trusts)
+    def _locate_model(self) -> ModelSource | None:
+        name, revision = self._recipe.model, self._recipe.revision
+        return locate_model(name, revision, trust_remote_code=self._trusts) if name else None
 
     def _each(self, queries: Queries) -> Iterator[tuple[Query, Scores]]:
         """Each query with its [rows, sides] scores."""

@@ -1,4 +1,4 @@
-"""`AirRep`: a linear layer on the mean of a text encoder's states."""
+"""AirRep's encoder: a linear layer on the mean of a text encoder's states."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,11 +26,9 @@ from lmbase.models import inference_place
 _CPU_TOKENS, _GPU_TOKENS = 1024, 32768
 
 
-class AirRep(nn.Module, Embedder):
-    """Rows as vectors, whose dot product says how far training on one lowers the loss of the other."""
-
+class Encoder(nn.Module, Embedder):
     def __init__(self, base: Any, tokenizer: Any, head: Head | None) -> None:
-        """For Trimtab's own use. Call `from_pretrained`."""
+        """Without a head it is untrained, and a vector is the mean state at length 1."""
         super().__init__()
         self.base, self.tokenizer, self.head = base, tokenizer, head
         self.sharpness = head.sharpness if head else None
@@ -41,42 +39,16 @@ class AirRep(nn.Module, Embedder):
         self.to(inference_place()[0]).eval()
 
     @classmethod
-    def from_pretrained(
-        cls, name: str | os.PathLike[str], *, revision: str | None = None, trust_remote_code: bool = False
-    ) -> Self:
-        """`name` is an attribution run, a saved encoder, or a checkpoint in the layout of the paper's.
-
-        Any other Hugging Face encoder loads untrained: its vectors are its mean states, at length 1.
-        """
-        return cls.load(pretrained.locate(os.fspath(name), revision, trust_remote_code))
-
-    @classmethod
     def load(cls, source: ModelSource, layers: int | None = None) -> Self:
         return cls(*pretrained.load(source, layers))
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Plain transformers loads the base from it."""
+    def save(self, folder: Path) -> None:
         if self.head:
             self.base.config.airrep = {"format_version": pretrained.FORMAT_VERSION, **self.head.settings}
         self.base.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if self.head:
-            save_file(self.head.state_dict(), Path(folder) / pretrained.HEAD)
-
-    def save(self, folder: Path) -> None:
-        self.save_pretrained(folder)
-
-    def encode(self, rows: Sequence[Mapping[str, Any]]) -> NDArray[np.float32]:
-        """[rows, width], of `{"prompt": ..., "completion": ...}` or any other layout that `sft` reads."""
-        records = [Record(number, row) for number, row in enumerate(rows, 1)]
-        table, examples = Table("The list", records, {}, "answers"), []
-        for record in records:
-            try:
-                examples.append(table.example(record))
-                Unrendered().render(record.line, examples[-1])
-            except RowError as error:
-                raise InputError(f"Row {record.line}: {error}.") from error
-        return self.embed(examples)
+            save_file(self.head.state_dict(), folder / pretrained.HEAD)
 
     @torch.no_grad()
     def embed(self, answers: Sequence[Example], progress: Counter = uncounted) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ from attribution.baselines import Random, Tfidf
 from attribution.corpus import words
 from attribution.crew import Shared
 from attribution.embedder import Embedder
-from attribution.encoder import AirRep
+from attribution.encoder import Encoder
 from attribution.findings import ranked
 from attribution.index import Index
 from attribution.labels import QUERIES
@@ -86,7 +86,7 @@ def _examples(setup: Setup, index: Index, embedder: Embedder) -> list[dict[str, 
 def _ready_made(setup: Setup, method: str) -> Embedder:
     if method == "tfidf":
         return Tfidf.fit(setup.sampled(_TFIDF_ROWS))
-    return Random(setup.recipe.seed) if method == "random" else AirRep.load(setup.encoder)
+    return Random(setup.recipe.seed) if method == "random" else Encoder.load(setup.encoder)
 
 
 def _embedder(

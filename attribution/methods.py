@@ -13,7 +13,7 @@ from attribution import lexicon
 from attribution.baselines import Random, Tfidf
 from attribution.config import AttributionRecipe
 from attribution.embedder import Counter, Embedder, Vectors, digest, uncounted
-from attribution.encoder import AirRep
+from attribution.encoder import Encoder
 from attribution.logra import LOGRA, TEACHER, Logra
 from lmbase.data.messages import Example
 from lmbase.errors import InputError, first_line
@@ -29,30 +29,30 @@ class Blend(Embedder):
 
     segment_rows = Logra.segment_rows
 
-    def __init__(self, encoder: AirRep, teacher: Logra, weight: float) -> None:
-        self.encoder, self._teacher, self._weight = encoder, teacher, weight
+    def __init__(self, encoder: Encoder, teacher: Logra, weight: float) -> None:
+        self._encoder, self._teacher, self._weight = encoder, teacher, weight
 
     @classmethod
-    def balanced(cls, encoder: AirRep, teacher: Logra, answers: Sequence[Example]) -> Self:
+    def balanced(cls, encoder: Encoder, teacher: Logra, answers: Sequence[Example]) -> Self:
         """With the weight at which the teacher's scores among these answers spread the further, by a set ratio."""
         tables = (part.embed(answers[:: len(answers) // _BALANCED + 1]) for part in (encoder, teacher))
         ours, theirs = ((table @ table.T)[np.triu_indices(len(table), 1)].std() for table in tables)
         return cls(encoder, teacher, _TEACHERS_SAY * float(ours / theirs))
 
     def embed(self, answers: Sequence[Example], progress: Counter = uncounted) -> Vectors:
-        before = self.encoder.cut
-        vectors = [self.encoder.embed(answers), self._weight**0.5 * self._teacher.embed(answers, progress)]
-        self.cut += self.encoder.cut - before
-        if self.encoder.head and self.encoder.head.lexicon:  # The words keep their share of the say.
+        before = self._encoder.cut
+        vectors = [self._encoder.embed(answers), self._weight**0.5 * self._teacher.embed(answers, progress)]
+        self.cut += self._encoder.cut - before
+        if self._encoder.head and self._encoder.head.lexicon:  # The words keep their share of the say.
             vectors[0][:, -lexicon.WIDTH :] *= (1 + _TEACHERS_SAY) ** 0.5
         return np.hstack(vectors)
 
     @property
     def fingerprint(self) -> str:
-        return digest((self.encoder.fingerprint, self._teacher.fingerprint, self._weight))
+        return digest((self._encoder.fingerprint, self._teacher.fingerprint, self._weight))
 
     def save(self, folder: Path) -> None:
-        self.encoder.save(folder)
+        self._encoder.save(folder)
         self._teacher.save(folder)
         (folder / _BLEND).write_text(json.dumps({"weight": self._weight}), encoding="utf-8")
 
@@ -66,6 +66,10 @@ def load_logra(model: ModelSource, recipe: AttributionRecipe) -> Logra:
 def stored_teacher(folder: Path, recipe: AttributionRecipe, trusts: bool) -> Any:
     source = locate_model(str(folder.resolve() / TEACHER_MODEL), trust_remote_code=trusts)
     return load_model(source, inference_place()[0], torch.float32, recipe.quant.method if recipe.quant else None)
+
+
+def _stored_encoder(folder: Path, trusts: bool) -> Encoder:
+    return Encoder.load(locate_model(str(folder.resolve()), trust_remote_code=trusts))
 
 
 def load(recipe: AttributionRecipe, folder: Path, *, trust_remote_code: bool) -> Embedder:
@@ -86,7 +90,7 @@ def _load(recipe: AttributionRecipe, folder: Path, trusts: bool) -> Embedder:
     if recipe.method == "tfidf":
         return Tfidf.load(folder)
     if not recipe.reads_gradients:
-        return AirRep.from_pretrained(folder.resolve(), trust_remote_code=trusts)
+        return _stored_encoder(folder, trusts)
     assert recipe.model
     assert recipe.data
     model = locate_model(recipe.model, recipe.revision, trust_remote_code=trusts)
@@ -98,4 +102,4 @@ def _load(recipe: AttributionRecipe, folder: Path, trusts: bool) -> Embedder:
     teacher = Logra(weights, load_renderer(model, recipe.data), TEACHER, recipe.seed)
     teacher.restore(folder)
     weight = json.loads((folder / _BLEND).read_text(encoding="utf-8"))["weight"]
-    return Blend(AirRep.from_pretrained(folder.resolve(), trust_remote_code=trusts), teacher, weight)
+    return Blend(_stored_encoder(folder, trusts), teacher, weight)

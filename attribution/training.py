@@ -11,7 +11,7 @@ from attribution import pretrained
 from attribution.config import FitConfig
 from attribution.distil import Standard, distil
 from attribution.embedder import Embedder
-from attribution.encoder import AirRep
+from attribution.encoder import Encoder
 from attribution.head import Head, linear
 from attribution.lds import labels_of, lds
 from attribution.lessons import Lesson, Material
@@ -41,7 +41,7 @@ class Training:
         self._fit, self._progress, self._is_paper = fit, progress, fit.style == "paper"
         self._generator = torch.Generator().manual_seed(seed)
         layers = layers_used(fit, pretrained.load_config(source).num_hidden_layers)
-        self._body = AirRep.load(source, layers)
+        self._body = Encoder.load(source, layers)
         device, hidden = self._body.base.device, self._body.base.config.hidden_size
         self._standard = Standard(torch.zeros(hidden, device=device), torch.ones(hidden, device=device))
         start = (torch.rand(fit.width or hidden, hidden + 1, generator=self._generator) * 2 - 1) / hidden**0.5
@@ -51,10 +51,10 @@ class Training:
         self._states: dict[tuple[int, ...], Tensor] = {}  # of the base as it was loaded
 
     @property
-    def encoder(self) -> AirRep:
+    def encoder(self) -> Encoder:
         projector = self._standard.folded(self._projector)
         head = Head(projector, self._lexicon, split=not self._is_paper, sharpness=self._sharpness)
-        return AirRep(self._body.base, self._body.tokenizer, head)
+        return Encoder(self._body.base, self._body.tokenizer, head)
 
     @torch.no_grad()
     def _features(self, passages: list[Passage]) -> Tensor:

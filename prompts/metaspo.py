@@ -13,10 +13,11 @@ from lmbase.errors import InputError
 from lmbase.section import SettingError, complaint
 from lmbase.tasks.task import Task
 from prompts.cast import Actor, Cast
-from prompts.config import DEFAULT_SYSTEM_PROMPT, EvaluationConfig, Settings
+from prompts.config import DEFAULT_SYSTEM_PROMPT, EvaluationConfig, SearchConfig, Settings
 from prompts.study import Result, Study
 
 Model = ChatFunction | str | os.PathLike[str] | Mapping[str, Any]
+_OF_RUN = {"system_prompt", "source", "unseen", *EvaluationConfig.model_fields} - set(SearchConfig.model_fields)
 
 
 class MetaSPO:
@@ -30,6 +31,7 @@ class MetaSPO:
         judge: Grades the tasks that have a rubric. Default: the optimizer.
         cache: A file that keeps the replies, so that a second run pays for none again. It knows a function
             by its name alone.
+        seed: As in a recipe.
         **search: The keys of a recipe's `search` section.
     """
 
@@ -51,9 +53,7 @@ class MetaSPO:
                     f"The cache knows a function by its name, and `{role}` has none of its own. Define it at the "
                     "top level, or set its `__qualname__`."
                 )
-        for key in search.keys() & {"system_prompt", "source", "unseen", *EvaluationConfig.model_fields} - {
-            "rows"
-        }:
+        for key in search.keys() & _OF_RUN:
             raise InputError(f"`{key}` is an argument of `run`. Pass it there.")
         self._cache = None if cache is None else Path(cache)
         self._settings = {"seed": seed, "search": search}
@@ -68,6 +68,8 @@ class MetaSPO:
     ) -> Result:
         """Searches on `source`, and tests on both. `evaluation` takes the keys of that section of a recipe."""
         source, unseen = ([tasks] if isinstance(tasks, Task) else list(tasks) for tasks in (source, unseen))
+        if not all(isinstance(task, Task) for task in (*source, *unseen)):
+            raise InputError("`source` and `unseen` take a `Task` or a list of them. Make each with `Task(...)`.")
         try:
             settings = Settings.model_validate(
                 self._settings | {"system_prompt": system_prompt, "evaluation": evaluation}

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from attribution import AirRep, encoder, pretrained
 from attribution.corpus import Words, words
+from attribution.encoder import Encoder
 from attribution.head import Head
 from attribution.lds import pool
 from attribution.lexicon import Lexicon
@@ -29,14 +30,15 @@ def plain_mean(base, row):
     return base(input_ids=ids)[0][0].mean(0).detach()
 
 
+def stored(folder, layers=None):
+    return Encoder.load(locate_model(str(folder)), layers)
+
+
 @pytest.fixture
 def trained(encoder_folder):
     torch.manual_seed(0)
-    plain, lexicon = (
-        AirRep.from_pretrained(encoder_folder),
-        Lexicon(torch.rand(tiny.VOCABULARY), torch.tensor(2.0)),
-    )
-    return AirRep(plain.base, plain.tokenizer, Head(torch.nn.Linear(32, 8), lexicon, split=True, sharpness=0.5))
+    plain, lexicon = stored(encoder_folder), Lexicon(torch.rand(tiny.VOCABULARY), torch.tensor(2.0))
+    return Encoder(plain.base, plain.tokenizer, Head(torch.nn.Linear(32, 8), lexicon, split=True, sharpness=0.5))
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "mpnet", "modernbert", "t5"])
@@ -48,11 +50,11 @@ def test_any_encoder_loads_untrained_whole_or_by_half(kind, tmp_path):
     means = torch.stack([plain_mean(base.get_encoder() if kind == "t5" else base, row) for row in ROWS])
     whole = AirRep.from_pretrained(tmp_path).encode(ROWS)
     assert whole == pytest.approx(torch.nn.functional.normalize(means), abs=1e-5)
-    half = AirRep.load(locate_model(str(tmp_path)), layers=1)
-    half.save_pretrained(tmp_path / "half")
-    assert AirRep.from_pretrained(tmp_path / "half").fingerprint == half.fingerprint
-    assert not np.array_equal(half.encode(ROWS), whole)
-    assert np.isfinite(half.encode([{"prompt": "tea " * 900, "completion": "x" * 900}])).all()
+    half = stored(tmp_path, layers=1)
+    half.save(tmp_path / "half")
+    assert stored(tmp_path / "half").fingerprint == half.fingerprint
+    assert not np.array_equal(AirRep(half).encode(ROWS), whole)
+    assert np.isfinite(AirRep(half).encode([{"prompt": "tea " * 900, "completion": "x" * 900}])).all()
 
 
 def test_the_released_layout_loads(tmp_path):
@@ -68,20 +70,20 @@ def test_the_released_layout_loads(tmp_path):
     released.save_pretrained(tmp_path / "again")
     for loaded in (released, AirRep.from_pretrained(tmp_path / "again")):
         assert loaded.encode(ROWS) == pytest.approx(expected, abs=1e-5)
-        assert loaded.sharpness == 1
+    assert stored(tmp_path).sharpness == stored(tmp_path / "again").sharpness == 1
 
 
 def test_a_saved_encoder_is_the_same_and_its_base_loads_in_plain_transformers(trained, tmp_path):
-    trained.save_pretrained(tmp_path)
-    again = AirRep.from_pretrained(tmp_path)
+    trained.save(tmp_path)
+    again = stored(tmp_path)
     assert (again.fingerprint, again.sharpness) == (trained.fingerprint, 0.5)
-    assert np.array_equal(again.encode(ROWS), trained.encode(ROWS))
+    assert np.array_equal(AirRep(again).encode(ROWS), AirRep(trained).encode(ROWS))
     base = transformers.AutoModel.from_pretrained(tmp_path)
     assert torch.equal(plain_mean(base, ROWS[0]), plain_mean(trained.base, ROWS[0]))
 
 
 def test_a_newer_or_broken_encoder_is_refused(trained, tmp_path, monkeypatch):
-    trained.save_pretrained(tmp_path)
+    trained.save(tmp_path)
     (tmp_path / pretrained.HEAD).write_bytes(b"cut")
     with pytest.raises(InputError, match="The head"):
         AirRep.from_pretrained(tmp_path)
@@ -91,7 +93,14 @@ def test_a_newer_or_broken_encoder_is_refused(trained, tmp_path, monkeypatch):
 
 
 def test_a_rows_vector_does_not_depend_on_its_batch_mates(trained):
-    assert trained.encode(ROWS) == pytest.approx(np.vstack([trained.encode([row]) for row in ROWS]), abs=1e-5)
+    encode = AirRep(trained).encode
+    assert encode(ROWS) == pytest.approx(np.vstack([encode([row]) for row in ROWS]), abs=1e-5)
+
+
+def test_what_is_not_a_list_of_rows_is_refused(trained):
+    for rows in ([], ROWS[0], "rows.jsonl"):
+        with pytest.raises(InputError, match="list of one or more rows"):
+            AirRep(trained).encode(rows)
 
 
 def test_chunked_gradients_are_the_plain_ones(trained, monkeypatch):
