@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.stats import rankdata, t
+from scipy.stats import rankdata
 from torch import Tensor
 
 from attribution.embedder import constant_scores
 from lmbase.errors import InputError
+from lmbase.figures import student
 
 Matrix = NDArray[Any]  # [queries, subsets]
 _CLIP = 10
@@ -75,8 +76,7 @@ def compare(predictions: Mapping[str, Matrix], losses: Matrix) -> dict[str, dict
     }
 
     def interval(values: Matrix, limit: int) -> list[float]:
-        reach = t.ppf(0.975, count - 1) * np.sqrt((count - 1) * values[1:].var())
-        return [max(float(values[0] - reach), -limit), min(float(values[0] + reach), limit)]
+        return student(float(values[0]), (count - 1) * float(values[1:].var()), count - 1, (-limit, limit))
 
     result = {name: {"lds": float(own[0]), "interval": interval(own, 100)} for name, own in figures.items()}
     for name in list(figures)[1:]:

@@ -17,6 +17,7 @@ Side = Mapping[str, Any]
 Outcome = Mapping[str, Any]
 Statistic = Callable[[Floats], float]  # of a weight for each row
 _MOST_GROUPS, _Z = 500, 1.959964
+_UNBOUNDED = (-math.inf, math.inf)
 # Each answer must be the longer this often, or the effect of length cannot be told from that of the model.
 _LONGER_ROWS = 5
 
@@ -40,7 +41,7 @@ FIGURES = {
     "shorter_accuracy": Figure("Preference accuracy where chosen is shorter", 1, True, ("reference",)),
     "likelihood_accuracy": Figure("Likelihood accuracy", 1, True),
     "shorter_likelihood_accuracy": Figure("Likelihood accuracy where chosen is shorter", 1, True),
-    "log_ratio_margin": Figure("Log-ratio margin", rests_on=("reference",), span=(-math.inf, math.inf)),
+    "log_ratio_margin": Figure("Log-ratio margin", rests_on=("reference",), span=_UNBOUNDED),
     "kl": Figure("KL from the reference, a token", rests_on=("reference", "tokens")),
     "drawn_kl": Figure("KL along its own draws, an answer", rests_on=("reference",)),
     "entropy": Figure("Entropy a token"),
@@ -65,8 +66,7 @@ def summary(outcomes: Sequence[Outcome], role: str) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for name in FIGURES:
         rows = [outcome for outcome in outcomes if has(outcome.get(role, {}), name)]
-        if found := estimate(name, [row[role] for row in rows], [row["topic"] for row in rows]):
-            figures |= {name: found.value, f"{name}_interval": found.interval, f"{name}_rows": len(rows)}
+        figures |= _entry(name, estimate(name, [row[role] for row in rows], [row["topic"] for row in rows]), rows)
     return figures
 
 
@@ -77,10 +77,13 @@ def differences(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         rows = [row for row in outcomes if has(row["model"], name) and has(row.get("reference", {}), name)]
         if name == "loss" and any(row["model"][name][1] != row["reference"][name][1] for row in rows):
             continue  # Another tokenizer's tokens are another unit.
-        sides = ([row[role] for row in rows] for role in ("reference", "model"))
-        if found := difference(name, next(sides), next(sides), [row["topic"] for row in rows]):
-            figures |= {name: found.value, f"{name}_interval": found.interval, f"{name}_rows": len(rows)}
+        old, new, topics = ([row[key] for row in rows] for key in ("reference", "model", "topic"))
+        figures |= _entry(name, difference(name, old, new, topics), rows)
     return figures
+
+
+def _entry(name: str, found: Estimate | None, rows: Sequence[Outcome]) -> dict[str, Any]:
+    return {name: found.value, f"{name}_interval": found.interval, f"{name}_rows": len(rows)} if found else {}
 
 
 def estimate(name: str, sides: Sequence[Side], topics: Sequence[str]) -> Estimate | None:
@@ -90,8 +93,7 @@ def estimate(name: str, sides: Sequence[Side], topics: Sequence[str]) -> Estimat
     if groups < 2:
         return Estimate(value, None)
     if not FIGURES[name].is_share:
-        least, most = FIGURES[name].span
-        return Estimate(value, [min(max(end, least), most) for end in _around(value, variance, groups)])
+        return Estimate(value, student(value, variance, groups - 1, FIGURES[name].span))
     # Wilson's interval, on as many independent rows as would give this variance.
     rows = min(value * (1 - value) / variance + 1, len(sides)) if variance > 1e-12 else len(set(topics))
     return Estimate(value, wilson(value, rows))
@@ -106,10 +108,8 @@ def difference(name: str, first: Sequence[Side], second: Sequence[Side], topics:
     if groups < 2:
         return Estimate(value, None)
     if not FIGURES[name].is_share:
-        return Estimate(value, _around(value, variance, groups))
-    # Bonett and Price's allowance of one pair each way, without which a few rows that agree look certain.
-    low, high = _around(value, variance + 2 / (len(set(topics)) + 2) ** 2, groups)
-    return Estimate(value, [max(low, -1.0), min(high, 1.0)])
+        return Estimate(value, student(value, variance, groups - 1))
+    return Estimate(value, student(value, variance + allowance(len(set(topics))), groups - 1, (-1.0, 1.0)))
 
 
 def standing(name: str, interval: Sequence[float] | None) -> str | None:
@@ -125,11 +125,16 @@ def wilson(share: float, rows: float) -> list[float]:
     return [min(max(end / (1 + _Z**2 / rows), 0.0), 1.0) for end in (middle - reach, middle + reach)]
 
 
-def _around(value: float, variance: float, groups: int) -> list[float]:
+def allowance(pairs: int) -> float:
+    """Bonett and Price's variance of one pair each way, without which a few pairs that agree look certain."""
+    return 2 / (pairs + 2) ** 2
+
+
+def student(value: float, variance: float, freedom: int, span: tuple[float, float] = _UNBOUNDED) -> list[float]:
     from scipy.special import stdtrit
 
-    reach = float(stdtrit(groups - 1, 0.975)) * math.sqrt(variance)
-    return [value - reach, value + reach]
+    reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    return [min(max(end, span[0]), span[1]) for end in (value - reach, value + reach)]
 
 
 def _jackknife(statistic: Statistic, topics: Sequence[str]) -> tuple[float, float, int]:

@@ -1,7 +1,6 @@
 """Test scores with paired intervals, and what they say in words.
 
-A task's variance comes from a bootstrap over its rows, with all of a row's user prompts kept together. To that is
-added Bonett and Price's allowance of one pair each way, without which a few rows that all agree look certain.
+A task's variance comes from a bootstrap over its rows, with all of a row's user prompts kept together.
 """
 
 import math
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbase.chat.requests import Reply
-from lmbase.figures import Floats
+from lmbase.figures import Floats, allowance, standing, student
 from lmbase.tasks.metrics import Grade, Metric
 from lmbase.tasks.task import identity
 from prompts.config import BEFORE
@@ -31,12 +30,8 @@ class Gain(NamedTuple):
     freedom: int
 
     def as_json(self) -> dict[str, Any]:
-        from scipy.stats import t
-
-        reach = float(t.ppf(0.975, self.freedom)) * math.sqrt(self.variance)
-        low, high = max(self.size - reach, -1.0), min(self.size + reach, 1.0)
-        verdict = "better" if low > 0 else "worse" if high < 0 else "within noise"
-        return {"gain": self.size, "interval": [low, high], "verdict": verdict}
+        interval = student(*self, (-1.0, 1.0))
+        return {"gain": self.size, "interval": interval, "verdict": standing("score", interval)}
 
 
 def gain(metric: Metric, before: Graded, after: Graded) -> Gain:
@@ -49,7 +44,7 @@ def gain(metric: Metric, before: Graded, after: Graded) -> Gain:
     rows, random = len(before[0]), np.random.default_rng(0)
     draws = (random.multinomial(rows, np.full(rows, 1 / rows), _AT_ONCE) for _ in range(_RESAMPLES // _AT_ONCE))
     spread = np.concatenate([difference(weights.astype(float)) for weights in draws]).var()
-    return Gain(float(difference(np.ones((1, rows)))[0]), float(spread) + 2 / (rows + 2) ** 2, rows - 1)
+    return Gain(float(difference(np.ones((1, rows)))[0]), float(spread) + allowance(rows), rows - 1)
 
 
 def mean_gain(gains: Sequence[Gain], *, share_rows: bool) -> Gain:

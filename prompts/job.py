@@ -8,6 +8,7 @@ from lmbase.chat.config import as_section, pinned
 from lmbase.progress import Progress
 from lmbase.runs import FORMAT_VERSION, OUTCOMES, REPLIES, SYSTEM_PROMPT, RunWriter
 from lmbase.tasks.outcomes import basis_of
+from lmbase.tasks.survey import ledgers_of
 from lmbase.tasks.task import Task
 from prompts.cast import Cast
 from prompts.config import PromptsRecipe
@@ -29,9 +30,8 @@ class PromptJob:
         sections = {
             key: pinned(as_section(model), earlier.get(key)) for key in ROLES if (model := getattr(recipe, key))
         }
-        is_judged = any(task.rubric for task in self._study.tasks)
         actors = {ROLES[key]: section for key, section in sections.items()}
-        self._cast = Cast(actors, guided=recipe.search.guided, is_judged=is_judged)
+        self._cast = Cast(actors, guided=recipe.search.guided, is_judged=self._study.is_judged)
         self.recipe = recipe.model_copy(
             update={
                 key: section.model_copy(update={"revision": self._cast.models[ROLES[key]].revision})
@@ -39,11 +39,7 @@ class PromptJob:
             }
         )
         self.weights = " ".join(model.fingerprint for model in self._cast.models.values())
-        self.data = {
-            f"{task.name}.{name}": part.as_json()
-            for task in self._study.tasks
-            for name, part in task.parts.items()
-        }
+        self.data = ledgers_of(self._study.tasks)
 
     def check(self) -> None:
         self._study.check(self._cast)

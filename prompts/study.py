@@ -11,7 +11,7 @@ from typing import Any
 from lmbase.chat.calls import Caller, open_replies
 from lmbase.errors import InputError
 from lmbase.progress import Progress
-from lmbase.tasks.grading import Grader, Trial
+from lmbase.tasks.grading import Grader, Trial, check_scoring
 from lmbase.tasks.metrics import Case
 from lmbase.tasks.survey import requests_of, survey_of
 from lmbase.tasks.task import Task
@@ -49,6 +49,7 @@ class Study:
 
     def __init__(self, source: Sequence[Task], unseen: Sequence[Task], settings: Settings) -> None:
         self._settings, self.tasks = settings, [*source, *unseen]
+        self.is_judged = any(task.rubric for task in self.tasks)
         self.outcomes: list[dict[str, Any]] = []  # of the test rows, once it has run
         self._source, self._unseen = splits.split_tasks(source, unseen, settings)
         if settings.evaluation.induced_prompts:
@@ -66,9 +67,7 @@ class Study:
         def length(case: Case) -> int:
             return sum(map(len, case.slots.values()))
 
-        for task in self.tasks:
-            if task.by_likelihood and not cast.models["base"].is_local:
-                raise InputError(f"Task {task.name}: `scoring: likelihood` needs a local model. Remove it.")
+        check_scoring(self.tasks, is_local=cast.models["base"].is_local)
         longest = [
             Trial(
                 split.task, system, max(split.task.prompts, key=len), [max(split.train + split.test, key=length)]

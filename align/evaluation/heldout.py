@@ -59,7 +59,7 @@ def signs_of_degeneration(before: dict[str, Any], after: dict[str, Any]) -> Iter
             "worse. Lower the learning rate, or train for fewer steps."
         )
     if before.get("stop_rate", 0) - after.get("stop_rate", 0) >= 0.5:
-        yield ("Far fewer sample answers end by themselves than before training. Read them.")
+        yield "Far fewer sample answers end by themselves than before training. Read them."
 
 
 def over_budget(after: dict[str, Any], budget: float | None) -> Iterator[str]:

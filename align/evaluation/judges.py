@@ -12,14 +12,13 @@ from align.evaluation.config import RUBRIC, JudgeConfig
 from lmbase.chat.calls import Caller
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
-from lmbase.chat.requests import JUDGING, Request
+from lmbase.chat.requests import JUDGING, Counter, Request
 from lmbase.data.messages import Turns, transcript, turn
 from lmbase.errors import InputError
 from lmbase.hub import is_classifier, locate_model
 from lmbase.tasks.judging import verdicts
 from lmbase.tasks.quoting import quoted
 
-Counter = Callable[[int, int], None]
 _VERDICT = re.compile(r"""(?:\A|verdict[\s*:="]{1,6}(?:reply )?)[*\["]{0,2}(a|b|tie)[*\]". ]*$""", re.I | re.M)
 _FOR_FIRST = {"a": 1.0, "b": -1.0, "tie": 0.0}
 

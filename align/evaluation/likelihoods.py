@@ -9,15 +9,13 @@ from torch import Tensor
 
 from align.evaluation.outcomes import by_row
 from lmbase.chat.local import LocalModel
-from lmbase.chat.requests import Reply, Request
+from lmbase.chat.requests import Counter, Reply, Request
 from lmbase.data.rows import Row, Tokens
 from lmbase.data.splits import in_pieces
 from lmbase.errors import InputError
 from lmbase.scoring.cache import LogpCache
 from lmbase.scoring.divergence import predictions, token_kl
 from lmbase.scoring.head import Predictions
-
-Counter = Callable[[int, int], None]
 
 
 def of_rows(model: LocalModel, rows: list[Row], progress: Counter) -> list[list[Tensor]]:
@@ -63,6 +61,5 @@ def of_draws(
 
 
 def _finite(model: LocalModel, rows: list[Row], values: list[Tensor]) -> list[list[Tensor]]:
-    if not all(tokens.isfinite().all() for tokens in values):
-        raise InputError(f"{model.source.name} gives scores that are not finite. Are its weights whole?")
+    model.require_finite(all(tokens.isfinite().all() for tokens in values))
     return list(by_row(rows, [tokens.cpu() for tokens in values]))

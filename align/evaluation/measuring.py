@@ -13,7 +13,7 @@ from align.evaluation.config import AnswersConfig
 from align.evaluation.judges import Judge, Match
 from align.evaluation.parties import Player
 from align.evaluation.rows import Rows
-from lmbase.chat.requests import Reply, Sampling
+from lmbase.chat.requests import Counter, Reply, Sampling
 from lmbase.data.messages import Text
 from lmbase.data.rows import Row, sequences_of
 from lmbase.progress import Progress
@@ -46,7 +46,7 @@ class Measuring:
     def _id(self, number: int) -> str:
         return str(self.outcomes[number]["id"])
 
-    def _fill(self, role: str, numbers: list[int], sides: Any) -> None:
+    def _fill(self, role: str, numbers: list[int], sides: Iterable[outcomes.Side]) -> None:
         for number, side in zip(numbers, sides, strict=True):
             self.outcomes[number].setdefault(role, {}).update(side)
 
@@ -135,7 +135,7 @@ class Measuring:
         ]
         self._fill("model", self.asked, map(outcomes.drawn_kl, ours, theirs))
 
-    def _of_draws(self, player: Player, progress: Any) -> list[list["Tensor"]]:
+    def _of_draws(self, player: Player, progress: Counter) -> list[list["Tensor"]]:
         from align.evaluation.likelihoods import of_draws
 
         assert player.local

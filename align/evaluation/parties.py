@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from align.evaluation.subject import Party, Subject
 from lmbase.chat.calls import Caller
 from lmbase.chat.opening import open_model
-from lmbase.chat.requests import ANSWERING, ChatModel, Reply, Request, Sampling
+from lmbase.chat.requests import ANSWERING, ChatModel, Counter, Reply, Request, Sampling
 from lmbase.data.messages import Chat, Example, Text, turn
 from lmbase.data.rendering import Renderer, check_complete
 from lmbase.data.rows import Row
@@ -69,7 +69,7 @@ class Player:
         return Request([turn(m["role"], m["content"]) for m in chat.prompt], draw, tokens=tokens)
 
     def ask(
-        self, requests: Sequence[Request], sampling: Sampling, database: sqlite3.Connection, progress: Any
+        self, requests: Sequence[Request], sampling: Sampling, database: sqlite3.Connection, progress: Counter
     ) -> list[Reply]:
         return Caller(self.model, sampling, database).ask(requests, progress)
 

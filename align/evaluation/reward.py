@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from align.evaluation.judges import Counter, Match
+from align.evaluation.judges import Match
+from lmbase.chat.requests import Counter
 from lmbase.data.messages import Turns, transcript, turn
 from lmbase.data.templates import Template
 from lmbase.errors import InputError, RowError

@@ -15,8 +15,9 @@ from lmbase.data.messages import Text
 from lmbase.data.records import commonest, place_of
 from lmbase.errors import InputError
 from lmbase.tasks import slots
+from lmbase.tasks.grading import check_scoring
 from lmbase.tasks.metrics import Case
-from lmbase.tasks.survey import requests_of, survey_of
+from lmbase.tasks.survey import ledgers_of, requests_of, survey_of
 from lmbase.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -38,9 +39,7 @@ class Setup:
         self._opened: dict[str, ChatModel | Judge] = {role: player.model for role, player in self.players.items()}
         self._opened |= {"judge": self.judge} if self.judge else {}
         self.weights = " ".join(model.fingerprint for model in self._opened.values())
-        self.data = ({"eval": self.rows.as_json()} if self.rows else {}) | {
-            f"{task.name}.{name}": part.as_json() for task in subject.tasks for name, part in task.parts.items()
-        }
+        self.data = ({"eval": self.rows.as_json()} if self.rows else {}) | ledgers_of(subject.tasks)
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -63,9 +62,8 @@ class Setup:
         measuring, is_local = self.measuring, self.players["model"].model.is_local
         if not self.tests and measuring and not measuring.asked and not (is_local and measuring.scored):
             raise InputError("Nothing would be measured: these rows can only be answered. Raise `samples.count`.")
+        check_scoring(self.tests, is_local=all(player.local for player in self.players.values()))
         for task in self.tests:
-            if task.by_likelihood and not all(player.local for player in self.players.values()):
-                raise InputError(f"Task {task.name}: `scoring: likelihood` needs a local model. Remove it.")
             if task.rubric and not isinstance(self.judge, ChatJudge):
                 raise InputError(f"Task {task.name} has a `rubric`, which a reward model cannot read.")
         if not (self.judge and self.rows and measuring):

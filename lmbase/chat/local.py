@@ -110,7 +110,7 @@ class LocalModel:
             for row in batch:
                 choices = requests[row.line].choices
                 logps = [np.logaddexp.reduce([next(totals) for _ in _forms(choice)]) for choice in choices]
-                self._require_finite(np.isfinite(logps).all())
+                self.require_finite(np.isfinite(logps).all())
                 likeliest = choices[int(np.argmax(logps))]
                 yield row.line, Reply(likeliest, False, len(prompts[row.line]), 0, logps=tuple(map(float, logps)))
 
@@ -136,7 +136,7 @@ class LocalModel:
             if shape and not _is_unshaped(request, sampling):
                 logits = shape(torch.tensor([[*prompt, *tokens]], device=logits.device).long(), logits[None])[0]
             best, token = logits.max(-1)
-            self._require_finite(best.isfinite())
+            self.require_finite(best.isfinite())
             if sampling.temperature:
                 # A draw depends on its own request alone, and not on what shares its batch.
                 random = torch.Generator().manual_seed(_seed(request) + len(tokens))
@@ -181,7 +181,7 @@ class LocalModel:
         text = str(decode([*last, *tokens], skip_special_tokens=True)).removeprefix(before)
         return "<think>" * before.rstrip().endswith("<think>") + text
 
-    def _require_finite(self, is_finite: Any) -> None:
+    def require_finite(self, is_finite: Any) -> None:
         if not is_finite:
             raise InputError(f"{self.source.name} gives scores that are not finite. Are its weights whole?")
 

@@ -13,6 +13,7 @@ from lmbase.data.messages import Turns
 from lmbase.errors import InputError
 
 ChatFunction = Callable[[list[Turns]], Sequence[str]]
+Counter = Callable[[int, int], None]  # is told how many are done, and of how many
 
 
 class Stop(NamedTuple):

@@ -1,12 +1,13 @@
 """Prompts tried on rows: the base model's replies, and their grades."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Request
 from lmbase.data.messages import Turns, turn
+from lmbase.errors import InputError
 from lmbase.progress import Progress
 from lmbase.tasks import judging, slots
 from lmbase.tasks.metrics import Case, Grade
@@ -56,6 +57,12 @@ class Grader:
     def scores(self, trials: Sequence[Trial], stage: str) -> list[float]:
         graded = zip(trials, self.grade(trials, stage), strict=True)
         return [trial.task.metric.total(grades) for trial, grades in graded]
+
+
+def check_scoring(tasks: Iterable[Task], *, is_local: bool) -> None:
+    for task in tasks:
+        if task.by_likelihood and not is_local:
+            raise InputError(f"Task {task.name}: `scoring: likelihood` needs a local model. Remove it.")
 
 
 def _key(trial: Trial, case: Case) -> tuple[Task, str, str, int]:

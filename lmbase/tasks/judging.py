@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from lmbase.chat.calls import Caller
-from lmbase.chat.requests import Request
+from lmbase.chat.requests import Counter, Request
 from lmbase.data.messages import turn
 from lmbase.errors import InputError
 from lmbase.tasks import slots
@@ -28,7 +28,7 @@ _VERDICTS = [
 ]
 
 
-def judge(caller: Caller, work: Sequence[tuple[Task, Grade]], progress: Callable[[int, int], None]) -> list[float]:
+def judge(caller: Caller, work: Sequence[tuple[Task, Grade]], progress: Counter) -> list[float]:
     """Scores from 0 to 1."""
 
     def read(text: str) -> float | None:
@@ -46,7 +46,7 @@ def verdicts(
     work: Sequence[Work],
     request: Callable[[Work, int], Request],
     read: Callable[[str], float | None],
-    progress: Callable[[int, int], None],
+    progress: Counter,
 ) -> list[float]:
     """A verdict that cannot be read is asked for again; it never counts as a bad one."""
     found: dict[int, float] = {}

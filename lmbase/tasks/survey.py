@@ -8,7 +8,11 @@ from lmbase.data.records import place_of
 from lmbase.data.survey import Seen, survey
 from lmbase.tasks.grading import Trial
 from lmbase.tasks.metrics import Case
-from lmbase.tasks.task import identity
+from lmbase.tasks.task import Task, identity
+
+
+def ledgers_of(tasks: Sequence[Task]) -> dict[str, Any]:
+    return {f"{task.name}.{name}": part.as_json() for task in tasks for name, part in task.parts.items()}
 
 
 def survey_of(train: Sequence[Case], test: Sequence[Case]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 MAX_DROPPED, MAX_LABELS = 0.25, 1000
 _TEST_SHARE = 1 / 3
 _REPEAT = "its input repeats an earlier row's"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _NAMES = {
     "input": ("input", "question", "prompt", "text"),
     "target": ("target", "targets", "answer", "answers", "label", "output", "completion"),
@@ -52,6 +53,8 @@ class Part(NamedTuple):
 class Task:
     """Reads and checks a task. The arguments are the keys of a task in a recipe, with two freedoms.
 
+    It is made to be given to `MetaSPO.run`. Its attributes and methods are for Trimtab's own use.
+
     Args:
         train: A file, or the rows themselves. So is `test`.
         metric: A metric's name, or a function of the reply and the row that returns a score from 0 to 1.
@@ -67,7 +70,9 @@ class Task:
         **settings: Any,
     ) -> None:
         given = {part: rows for part, rows in (("train", train), ("test", test)) if rows is not None}
-        named = {"metric": "exact" if callable(metric) else metric, **{part: part for part in given}}
+        for key in settings.keys() & {"labels", "rubric", "scoring"} if callable(metric) else ():
+            raise InputError(f"Task {name}: `{key}` has no effect, because `metric` is a function. Remove it.")
+        named = {"metric": None if callable(metric) else metric, **{part: part for part in given}}
         try:
             config = TaskConfig.model_validate({"name": name, **named, **settings})
         except ValidationError as error:
@@ -211,12 +216,7 @@ class Task:
         targets = tuple(map(self.metric.target, self._targets(row)))
         if self.metric.needs_target and not targets:
             raise RowError("the target is empty")
-        if any(
-            "\ud800" <= character <= "\udfff"
-            for text in (*values.values(), *targets)
-            for character in text
-            if not text.isascii()
-        ):
+        if any(map(_SURROGATE.search, (*values.values(), *targets))):
             raise RowError("the text holds half of a surrogate pair")
         return Case(record.line, values, targets, record.fields, record.file)
 

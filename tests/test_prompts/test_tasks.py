@@ -81,6 +81,7 @@ def test_each_dropped_row_has_its_line_and_reason():
         ({"metric": "number"}, "6 of the 6 rows"),
         ({"metric": "acuracy"}, "`metric`"),
         ({"metric": "judge"}, "needs a `rubric`"),
+        ({"metric": max, "labels": ["red", "blue"]}, "`labels` has no effect, because `metric` is a function"),
         ({"labels": ["red", "Red"]}, "differ only in case"),
         ({"train": [row | {"question": "Hm?"} for row in ROWS], "prompt": "{question}"}, "asks `question`"),
         ({"train": []}, "has no rows"),
