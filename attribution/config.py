@@ -76,6 +76,8 @@ class FitConfig(Section):
     def _check(self) -> Self:
         if self.style == "paper":
             self._refuse_idle("gradient_rows", "words", "blend", because="`style` is paper")
+        if not self.max_steps:
+            self._refuse_idle("train_base", "learning_rate", because="`max_steps` is 0")
         return self
 
 
@@ -128,6 +130,9 @@ class AttributionRecipe(Recipe):
             self._refuse_idle("encoder", "encoder_revision", because=f"`method` is {self.method}")
         if self.model is None:
             self._refuse_idle("revision", because="there is no `model`")
+            for key in ("max_length", "verbatim", "chat_template") if self.data else ():
+                if getattr(self.data, key) != CorpusConfig.model_fields[key].default:
+                    raise SettingError(f"data.{key}", "has no effect, because there is no `model`. Remove it.")
         if self.labels and not self.subsets:
             if self.fit.style == "paper":
                 raise SettingError("labels.subsets", "is 0, but `fit.style: paper` learns from labels alone.")

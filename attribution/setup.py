@@ -74,6 +74,8 @@ class Setup:
         for name in () if self.fine_tunes else FINE_TUNING:
             if getattr(recipe, name) is not None:
                 raise InputError(f"`{name}` has no effect, as nothing is fine-tuned. Remove it, or add `labels`.")
+        if recipe.labels and not self.fine_tunes and (recipe.labels.subset_size or recipe.labels.queries):
+            raise InputError("`labels` has no effect, as nothing is fine-tuned. Remove it, or raise `subsets`.")
         if self.reuses and recipe.method != "airrep":
             raise InputError(f"`encoder` {recipe.encoder} is trained already. To use it, set `method: airrep`.")
         if self.reuses and recipe.fit != FitConfig():

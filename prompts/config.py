@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt
+from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
 from lmbase.section import Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
@@ -115,7 +115,22 @@ class Settings(Section):
             raise SettingError(
                 "search.max_characters", f"is under the {len(self.system_prompt)} of `system_prompt`."
             )
+        for key, because in self._idle_in_search().items():
+            if getattr(search, key) != getattr(SearchConfig(), key):
+                raise SettingError(f"search.{key}", f"has no effect, because {because}. Remove it.")
         return self
+
+    def _idle_in_search(self) -> dict[str, str]:
+        """Without a search, adaptation and induction still read some of its keys."""
+        of_system = ["keep", "max_characters"]
+        if self.search.rounds:
+            return {} if self.search.system_candidates else dict.fromkeys(of_system, "`system_candidates` is 0")
+        idle = [*of_system, "system_candidates", "max_calls"]
+        if not self.evaluation.adaptation_rounds:
+            idle += ["user_candidates", "beam"]
+        if not self.needs_optimizer:
+            idle += ["rows", "selection", "retries", "guided"]
+        return dict.fromkeys(idle, "`rounds` is 0")
 
 
 class PromptsRecipe(Settings, Recipe):
@@ -137,8 +152,11 @@ class PromptsRecipe(Settings, Recipe):
         is_judged = any(task.rubric for task in tasks.source + tasks.unseen)
         if not is_judged:
             self._refuse_idle("judge_model", because="no task has a `rubric`")
+        check_judge("judge_model", self.judge_model)
         if self.optimizer_model is None and self.needs_optimizer:
             raise SettingError("optimizer_model", "is missing. Name one, or set `search.rounds: 0` to score only.")
+        if not self.needs_optimizer and (self.judge_model or not is_judged):
+            self._refuse_idle("optimizer_model", because="`search.rounds` is 0")
         if is_judged and self.optimizer_model is None and self.judge_model is None:
             raise SettingError("judge_model", "is missing, and a task has a `rubric`. Name one.")
         return self

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt
+from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
 from lmbase.data.config import RenderingConfig, Source, weights_of
 from lmbase.section import Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
@@ -38,8 +38,8 @@ class AnswersConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.count and self.draws:
-            self._refuse_idle("draws", "max_new_tokens", because="`count` is 0")
+        if not self.count:
+            self._refuse_idle(*["draws"] * bool(self.draws), "max_new_tokens", because="`count` is 0")
         return self
 
 
@@ -50,6 +50,11 @@ class JudgeConfig(Section):
     """The other answer: the reference's, or the row's own (chosen) one. Default: the reference's, if any."""
     rubric: str = Field(default=RUBRIC, min_length=1)
     """What a chat model is asked of two answers."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_judge("model", self.model)
+        return self
 
 
 class EvaluateRecipe(Recipe):

@@ -109,8 +109,6 @@ def players(subject: Subject) -> dict[str, Player]:
 def _open(party: Party, subject: Subject, trained: Player | None) -> ChatModel:
     config, template = party.config, subject.data.chat_template
     if config.base_url:
-        if template:
-            raise InputError("`data.chat_template` has no effect, because a server has its own. Remove it.")
         return open_model(config)
     from lmbase.chat.local import LocalModel
 

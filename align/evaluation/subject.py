@@ -1,13 +1,14 @@
 """What an `evaluate` recipe measures, with all that it takes from a run filled in. It needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from align.config import BPORecipe, SFTRecipe, TuningRecipe
-from align.evaluation.config import EvalData, EvaluateRecipe
+from align.evaluation.config import RUBRIC, AnswersConfig, EvalData, EvaluateRecipe
 from align.evaluation.overlap import trained_prompts
 from lmbase.chat.config import ChatModelConfig, as_section, pinned
+from lmbase.chat.requests import Sampling
 from lmbase.data.tables import Table, Wanted
 from lmbase.errors import InputError
 from lmbase.hub import locate_model
@@ -57,14 +58,15 @@ class Subject:
         self.tasks = [Task(**task.model_dump()) for task in tasks]
         judged_by = earlier.get("judge", {}).get("model")
         self.judge = pinned(as_section(recipe.judge.model), judged_by) if recipe.judge else None
-        self.data = self._data()
-        data = self.data
+        self.data = data = self._data(recipe.data)
         self.table = Table.read(data.eval, data.eval_limit, data.columns, "any") if data.eval else None
         self._check()
 
     def _of_prompts(self, run: Run, given: ChatModelConfig) -> list[TaskConfig]:
         """The run's seed chose the rows that the search never saw."""
         before = run.record["recipe"]
+        if given.revision:
+            raise InputError(f"`revision` has no effect, because {run.path} names its own model. Remove it.")
         # Whether to run a model's code is for this recipe to say.
         own = given.model_dump(include={"trust_remote_code", "max_tokens", "temperature"}, exclude_none=True)
         config = ChatModelConfig.model_validate(before["model"]).model_copy(update=own)
@@ -84,8 +86,7 @@ class Subject:
         start = given.model_copy(update={"name": self.trained.model, "revision": self.trained.revision})
         self.parties["reference"] = Party(start, self.recipe.system_prompt, is_start=True)
 
-    def _data(self) -> EvalData:
-        given = self.recipe.data
+    def _data(self, given: EvalData) -> EvalData:
         if not self.trained:
             return given
         inherited = self.trained.data.model_dump(include={"max_length", "verbatim", "max_dropped"})
@@ -106,24 +107,35 @@ class Subject:
         recipe, has_rows = self.recipe, bool(self.table) or self.has_own_rows
         if not has_rows and not self.tasks:
             raise InputError("There is nothing to evaluate on. Give rows as `data.eval`, or `tasks`.")
-        needs_judge = any(task.rubric for task in self.tasks)
-        if needs_judge and not recipe.judge:
+        if any(task.rubric for task in self.tasks) and not recipe.judge:
             raise InputError("`judge` is missing, and a task has a `rubric`. Name one: `judge: {model: ...}`.")
-        sampled = [as_section(model) for model in (recipe.model, recipe.reference) if model]
-        for key, is_idle, reason in (
-            (
-                "judge",
-                recipe.judge and not needs_judge and not (has_rows and recipe.samples.count),
-                "no prompt of `data` is answered",
-            ),
-            ("samples", not has_rows and recipe.samples != type(recipe.samples)(), "there is no `data.eval`"),
-            ("data", not has_rows and self.data != EvalData() and not self.trained, "there is no `data.eval`"),
-            ("task_rows", recipe.task_rows and not self.tasks, "there are no `tasks`"),
-            (
-                "max_tokens` or `temperature",
-                not self.tasks and any(c.max_tokens or c.temperature is not None for c in sampled),
-                "it is for `tasks`, and `samples` says how `data` is answered",
-            ),
-        ):
-            if is_idle:
-                raise InputError(f"`{key}` has no effect, because {reason}. Remove it.")
+        for key, because in self._idle(has_rows=has_rows):
+            raise InputError(f"`{key}` has no effect, because {because}. Remove it.")
+
+    def _idle(self, *, has_rows: bool) -> Iterator[tuple[str, str]]:
+        """The keys that are set and would change nothing, each with the reason."""
+        recipe, judge = self.recipe, self.recipe.judge
+        if judge and not (has_rows and recipe.samples.count):
+            because = "no prompt of `data` is answered"
+            if not any(task.rubric for task in self.tasks):
+                yield "judge", because
+            if judge.against or judge.rubric != RUBRIC:
+                yield "judge.against" if judge.against else "judge.rubric", because
+        if not has_rows and recipe.samples != AnswersConfig():
+            yield "samples", "there is no `data.eval`"
+        is_served = all(party.config.base_url for party in self.parties.values())
+        for key, default in self._data(EvalData()):
+            if getattr(self.data, key) == default:
+                continue
+            if is_served and key in ("chat_template", "max_length", "verbatim"):
+                yield f"data.{key}", "a server makes its own tokens"
+            if not has_rows and key != "chat_template":  # Tasks are rendered with it too.
+                yield f"data.{key}", "there is no `data.eval`"
+        if self.tasks:
+            return
+        if recipe.task_rows:
+            yield "task_rows", "there are no `tasks`"
+        for role, model in (("model", recipe.model), ("reference", recipe.reference)):
+            for key in Sampling._fields:
+                if getattr(model, key, None) is not None:
+                    yield f"{role}.{key}", "it is for `tasks`, and `samples` says how `data` is answered"

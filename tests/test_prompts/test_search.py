@@ -230,7 +230,7 @@ def test_a_cache_refuses_functions_that_it_could_not_tell_apart():
 
 def test_adaptation_alone_is_judged_against_the_given_prompts_and_counts_no_test_call():
     def adapted(rows):
-        searcher = MetaSPO(Base(), Optimizer(**HELPFUL), **SMALL | {"rounds": 0})
+        searcher = MetaSPO(Base(), Optimizer(**HELPFUL), rounds=0, user_candidates=1, rows=16)
         return searcher.run(unseen=scripted.task("t", test=80), adaptation_rounds=2, rows=rows).metrics
 
     few, many = adapted(2), adapted(80)
@@ -238,6 +238,11 @@ def test_adaptation_alone_is_judged_against_the_given_prompts_and_counts_no_test
         p["calls"] for p in many["adaptation"]["curves"]["after"]
     ]
     assert many["verdicts"][0].startswith("The best user prompts, on the unseen tasks after adaptation: better")
+
+
+def test_a_task_must_be_a_task():
+    with pytest.raises(InputError, match="Make each with `Task"):
+        MetaSPO(Base(), rounds=0).run([{"name": "t"}])
 
 
 def test_replies_that_no_prompt_makes_readable_are_pointed_out():

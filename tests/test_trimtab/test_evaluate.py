@@ -24,6 +24,7 @@ from tests.tiny import PAIRS
 from trimtab import InputError
 
 FEW = {"count": 3, "draws": 2, "max_new_tokens": 4}
+TASK = {"name": "a", "test": "a.jsonl", "columns": {"target": "chosen"}, "rubric": "Is kind."}
 
 
 def evaluate(model, output="evaluation", **keys):
@@ -257,14 +258,31 @@ def test_a_failed_server_leaves_a_run_that_resumes(served, server):
         ({"reference": "MODEL"}, "is the model itself"),
         ({"task_rows": 5}, "`task_rows` has no effect"),
         ({"model": {"name": "MODEL", "max_tokens": 5}}, "has no effect, because it is for `tasks`"),
+        ({"judge": {"model": {"name": "MODEL", "temperature": 0.5}}}, "a local judge writes no reply"),
+        ({"samples": {"count": 0, "draws": 0, "max_new_tokens": 5}}, "max_new_tokens` has no effect"),
+        ({"data": {"max_length": 99}, "tasks": [TASK | {"rubric": None}]}, "`data.max_length` has no effect"),
+        ({"data": {}, "tasks": [TASK], "judge": {"model": "MODEL", "rubric": "A"}}, "`judge.rubric` has no"),
         ({"system_prompt": "prompt.txt"}, "names a file"),
     ],
 )
 def test_a_recipe_that_would_not_measure_what_it_asks_is_refused(model_folder, keys, message):
+    tiny.write_jsonl(Path("a.jsonl"), PAIRS)
     keys = json.loads(json.dumps({"model": "MODEL"} | keys).replace("MODEL", model_folder.as_posix()))
     with pytest.raises(InputError, match=message):
         evaluate(**{"data": data([{"prompt": "tea"}])} | keys)
     assert not Path("evaluation").exists()
+
+
+def test_a_chat_template_is_taken_wherever_a_local_model_reads_it(model_folder, server):
+    Path("t.jinja").write_text("tea " * 50 + tiny.CHATML)
+    task = TASK | {"test": tiny.write_jsonl(Path("a.jsonl"), PAIRS[:2]), "rubric": None}
+    local, remote = {"name": model_folder, "max_tokens": 3}, {"name": "m", "base_url": server.url}
+    keys = {"tasks": [task], "data": {"chat_template": "t.jinja"}}
+    runs = evaluate(local, reference=remote, **keys), evaluate(local, "plain", tasks=[task])
+    templated, plain = ([row["model"]["answer"] for row in read_lines(run, "rows.jsonl")] for run in runs)
+    assert templated != plain
+    with pytest.raises(InputError, match="chat_template` has no effect, because a server"):
+        evaluate(remote, "served", **keys)
 
 
 def test_the_bundled_recipe_evaluates_the_demo_when_both_are_made_tiny(model_folder):

@@ -90,6 +90,10 @@ def test_mistakes_exit_2_before_any_call(command, server):
         "tasks.source.0.prompt={input}": "put it in quotes",
         "tasks.source.0.labels=[red]": "`tasks.source.0.labels`",
         "tasks.source.2.metric=exact": "has no item 2",
+        "search.rounds=0": "`search.system_candidates` has no effect",
+        "search={rounds: 0, rows: 9}": "`search.rows` has no effect",
+        "search={rounds: 0}": "`optimizer_model` has no effect",
+        "search={system_candidates: 0, max_characters: 99}": "`search.max_characters` has no effect",
         "search.guided=true": "needs a local optimizer",
     }.items():
         status, _, err = command("run", "r.yaml", override)
