@@ -144,7 +144,10 @@ class Attributor:
         columns = columns_in(read(config.train, 1)[0], config.columns)
         wanted: Wanted = "pairs" if self._index.sides == 2 else "answers"
         reading = read_corpus(config.model_copy(update={"columns": columns}), wanted)
-        corpus, total = Corpus(reading, model and load_renderer(model, config)), len(reading.table.records)
+        corpus, total = (
+            Corpus(reading, load_renderer(model, config) if model else None),
+            len(reading.table.records),
+        )
         corpus.ledger.show()
         with writing(self._run.path) as folder:
             self._index = Index(self._run.path / INDEX, self._embedder)  # Another process may have added to it.

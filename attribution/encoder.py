@@ -1,7 +1,6 @@
 """AirRep's encoder: a linear layer on the mean of a text encoder's states."""
 
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,14 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from attribution import pretrained
-from attribution.corpus import Unrendered, words
+from attribution.corpus import words
 from attribution.embedder import Counter, Embedder, digest, uncounted
 from attribution.head import Head
 from attribution.tokens import MAX_TOKENS, Passage, tokenize
 from lmbase.data.messages import Example
-from lmbase.data.records import Record
-from lmbase.data.tables import Table
-from lmbase.errors import InputError, RowError
 from lmbase.hub import ModelSource
 from lmbase.models import inference_place
 

@@ -3,7 +3,6 @@
 A task's variance comes from a bootstrap over its rows, with all of a row's user prompts kept together.
 """
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean

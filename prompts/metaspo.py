@@ -80,9 +80,7 @@ class MetaSPO:
         if settings.needs_optimizer and "optimizer" not in self._actors:
             raise InputError("MetaSPO needs an optimizer to write prompts. Give one, or `rounds=0` to score only.")
         study = Study(source, unseen, settings)
-        cast = Cast(
-            self._actors, guided=settings.search.guided, is_judged=study.is_judged
-        )
+        cast = Cast(self._actors, guided=settings.search.guided, is_judged=study.is_judged)
         study.check(cast)
         return study.run(cast, self._cache, lambda stage, done, total, detail="": None)
 

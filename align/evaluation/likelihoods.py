@@ -1,6 +1,6 @@
 """What a local model's log-probabilities say: of the rows' own answers, and of answers that were drawn."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -12,7 +12,6 @@ from lmbase.chat.local import LocalModel
 from lmbase.chat.requests import Counter, Reply, Request
 from lmbase.data.rows import Row, Tokens
 from lmbase.data.splits import in_pieces
-from lmbase.errors import InputError
 from lmbase.scoring.cache import LogpCache
 from lmbase.scoring.divergence import predictions, token_kl
 from lmbase.scoring.head import Predictions
