@@ -8,10 +8,12 @@ import torch
 
 import trimtab
 from attribution import AirRep, Attributor
+from attribution.encoder import Encoder
 from attribution.target import Target
 from attribution.training import Training
 from lmbase.errors import InputError
 from tests import tiny
+from tests.test_attribution.heap import frozen_heap  # noqa: F401
 
 QUERIES = [row | {"prompt": row["prompt"].replace("tea", "today")} for row in tiny.LESSONS[:3]]
 UNTRAINED = dict.fromkeys(("labels", "fit", "train"))
@@ -21,9 +23,19 @@ def labels_of(run):
     return [json.loads(line) for line in (run.path / "labels.jsonl").read_text().splitlines()]
 
 
+def encoder_of(path):
+    return AirRep.from_pretrained(path)._encoder
+
+
 def kinds_found(run):
     """For each query, the kind of row that supports it most."""
     return [each["influence"][0]["value"] for each in Attributor.load(run).explain(QUERIES, by="kind")]
+
+
+@pytest.fixture(autouse=True)
+def _narrow_teacher(monkeypatch):
+    """At its full width, whitening takes longer than the rest of a tiny run."""
+    monkeypatch.setattr("attribution.logra._WIDTH", 4096)
 
 
 @pytest.fixture
@@ -62,7 +74,7 @@ def test_airrep_finds_what_was_taught_and_its_encoder_indexes_another_corpus(att
 
     encoder = AirRep.from_pretrained(run.path)
     scores = torch.tensor(encoder.encode(QUERIES) @ encoder.encode(tiny.LESSONS[:5]).T)
-    pooled = ((encoder.sharpness * scores.abs()).softmax(1) * scores).sum(1, keepdim=True)
+    pooled = ((run.record["fit"]["sharpness"] * scores.abs()).softmax(1) * scores).sum(1, keepdim=True)
     assert Attributor.load(run).group_scores(QUERIES, [range(5)]) == pytest.approx(pooled, abs=2e-3)
 
     other = {"train": tiny.write_jsonl(Path("other.jsonl"), tiny.LESSONS[:5])}
@@ -99,7 +111,7 @@ def test_labels_resume_and_are_reused(attribution, fine_tunes, monkeypatch):
 
 
 def test_neither_the_held_out_labels_nor_their_queries_reach_the_encoder(attribution, monkeypatch):
-    seen, passages = set(), AirRep.passages
+    seen, passages = set(), Encoder.passages
 
     def spy(encoder, answers):
         seen.update(answer.prompt for answer in answers if encoder.head is None and is_half(encoder))
@@ -108,7 +120,7 @@ def test_neither_the_held_out_labels_nor_their_queries_reach_the_encoder(attribu
     def is_half(encoder):
         return encoder.base.config.num_hidden_layers == 1  # as only the one in training is
 
-    monkeypatch.setattr(AirRep, "passages", spy)
+    monkeypatch.setattr(Encoder, "passages", spy)
     first = trimtab.run(attribution)
     queries = json.loads((first.path / "queries.json").read_text())
     tested = queries["tested"]
@@ -124,7 +136,7 @@ def test_neither_the_held_out_labels_nor_their_queries_reach_the_encoder(attribu
         for run in (first, second)
     ]
     assert list(filter(None, logs[0])) == list(filter(None, logs[1]))
-    assert AirRep.from_pretrained(first.path).fingerprint == AirRep.from_pretrained(second.path).fingerprint
+    assert encoder_of(first.path).fingerprint == encoder_of(second.path).fingerprint
     ours, theirs = (run.metrics["lds"]["methods"]["airrep"]["lds"] for run in (first, second))
     assert ours == pytest.approx(-theirs)
 
@@ -138,7 +150,7 @@ def test_the_papers_method_trains_the_whole_encoder_and_keeps_its_best_step(
     events = map(json.loads, (run.path / "log.jsonl").read_text().splitlines())
     curve = {event["step"]: event["validation_lds"] for event in events if event["event"] == "step"}
     assert run.record["fit"]["kept_step"] == max(curve, key=curve.get) > 0
-    encoder, start = AirRep.from_pretrained(run.path), AirRep.from_pretrained(encoder_folder)
+    encoder, start = encoder_of(run.path), encoder_of(encoder_folder)
     assert encoder.sharpness == 1
     assert not torch.equal(*(each.base.embeddings.word_embeddings.weight for each in (encoder, start)))
 
@@ -154,7 +166,7 @@ def test_the_papers_method_trains_the_whole_encoder_and_keeps_its_best_step(
     with pytest.raises(KeyboardInterrupt):
         trimtab.run(run.path / "recipe.yaml", {"output": "broken"})
     resumed = trimtab.run(run.path / "recipe.yaml", {"output": "broken"})
-    assert (len(taken), AirRep.from_pretrained(resumed.path).fingerprint) == (3 + 20, encoder.fingerprint)
+    assert (len(taken), encoder_of(resumed.path).fingerprint) == (3 + 20, encoder.fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +220,10 @@ def test_a_preference_run_is_explained_with_its_settings_and_without_its_held_ou
         ({"data": None}, "`data` is missing"),
         ({"method": "tfidf"}, "`fit` has no effect"),
         ({"method": "untrained", "labels": None, "fit": None}, "`train` has no effect"),
-        ({"method": "tfidf", "encoder": None} | UNTRAINED | {"labels": {"subsets": 0, "queries": 5}}, "`labels` has"),
+        (
+            {"method": "tfidf", "encoder": None} | UNTRAINED | {"labels": {"subsets": 0, "queries": 5}},
+            "`labels` has",
+        ),
         ({"model": None, "data.max_length": 99}, "`data.max_length` has no effect"),
         ({"fit": {"max_steps": 0, "learning_rate": 0.1}}, "`fit.learning_rate` has no effect"),
         ({"train.save_steps": 3}, "`train.save_steps` has no effect"),

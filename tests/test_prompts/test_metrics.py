@@ -123,9 +123,7 @@ def test_tasks_narrow_the_interval_of_their_mean_only_if_their_rows_differ():
     assert reach(*"abcd") == pytest.approx(reach("a") / 2, rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("rows", "prompts", "lost", "won"), [(8, 1, 0.05, 0.3), (40, 1, 0.1, 0.1), (40, 3, 0.1, 0.3)]
-)
+@pytest.mark.parametrize(("rows", "prompts", "lost", "won"), [(8, 1, 0.05, 0.3), (40, 3, 0.1, 0.1)])
 def test_the_paired_interval_covers_the_true_gain(rows, prompts, lost, won):
     """A row's user prompts all agree here, so counting them as more rows would make it too narrow."""
     draws, covered, widths = random.Random(0), 0, 0

@@ -19,6 +19,7 @@ from lmbase.data.messages import turn
 from lmbase.runs import read_lines
 from tests import tiny
 from tests.server import completion, fault
+from tests.test_attribution.heap import frozen_heap  # noqa: F401
 from tests.test_prompts import scripted
 from tests.tiny import PAIRS
 from trimtab import InputError
@@ -75,7 +76,10 @@ def test_a_runs_figures_are_those_of_plain_forward_passes(recipe, model_folder, 
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"], ids=["packed", "padded"])
-def test_kl_and_entropy_of_one_token_are_the_exact_sums_whatever_the_generation_config(tokenizer, kind):
+def test_kl_and_entropy_of_one_token_are_the_exact_sums_whatever_the_generation_config(
+    tokenizer, kind, monkeypatch
+):
+    monkeypatch.setattr(outcomes, "diversity", lambda draws: {"draws": draws})  # Self-BLEU is quadratic in them.
     model = tiny.make_model(kind, initializer_range=0.15)
     model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0)
     model.save_pretrained("model")
@@ -140,7 +144,7 @@ def served(server):
             return completion("Yes" if body["model"] == "short" else "Yes, and more", "length")
 
         server.answer = answer
-        keys = {"reference": section("short"), "judge": {"model": section("judge")}, "data": data(PAIRS)}
+        keys = {"reference": section("short"), "judge": {"model": section("judge")}, "data": data(PAIRS[:3])}
         return evaluate(section("long"), samples={"draws": 2}, **keys)
 
     return with_judge
@@ -162,7 +166,7 @@ def test_a_judge_sees_both_orders_so_that_a_taste_for_the_first_is_a_tie(
     assert (figures["win_rate"], figures["judge_consistency"]) == (win_rate, consistency)
     assert (figures["stop_rate"], figures["answer_length"]) == (0, len("Yes, and more"))
     assert not figures.keys() & {"loss", "kl", "controlled_win_rate"}
-    assert len(server.bodies) == len(PAIRS) * (1 + 2 + 1 + 2)
+    assert len(server.bodies) == 3 * (1 + 2 + 1 + 2)
 
 
 def test_a_local_judges_taste_for_the_first_answer_cancels_in_its_odds(model_folder, monkeypatch):

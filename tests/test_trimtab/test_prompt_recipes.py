@@ -50,7 +50,7 @@ def results(folder):
 
 def test_a_run_shows_its_plan_and_evidence_and_leaves_its_key_nowhere(command, server, caplog):
     caplog.set_level(logging.DEBUG)
-    status, out, err = command("run", "r.yaml", "evaluation.adaptation_rounds=1")
+    status, out, err = command("run", "r.yaml", "evaluation={adaptation_rounds: 1, rows: 3}", "search.rows=12")
     run = trimtab.Run("run")
     assert status == 0
     assert "Planned, at most" in err
@@ -102,45 +102,51 @@ def test_mistakes_exit_2_before_any_call(command, server):
     assert not Path("run", "run.json").exists()
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_a_killed_run_resumes_to_the_same_end_and_pays_for_no_finished_call_twice(recipe, server, number):
+def test_a_killed_run_resumes_to_the_same_end_and_pays_for_no_finished_call_twice(recipe, server):
     recipe["model"]["concurrency"] = 1
+    recipe["search"]["rows"], recipe["evaluation"] = 8, {"rows": 4}
     trimtab.run(recipe, {"output": "unbroken"})
-    total, answer, reached, killed = len(server.bodies), server.answer, threading.Event(), threading.Event()
+    total, answer, reached, killed = (
+        len(server.bodies),
+        server.answer,
+        threading.Semaphore(0),
+        threading.Semaphore(0),
+    )
 
     def stall(body):
-        if len(server.bodies) == total + 100:
-            reached.set()
-            killed.wait(60)
+        if len(server.bodies) - total in (25, 50):
+            reached.release()
+            killed.acquire(timeout=60)
         return answer(body)
 
     server.answer = stall
     Path("r.yaml").write_text(yaml_text.dump(recipe))
-    with subprocess.Popen([sys.executable, "-m", "trimtab", "run", "r.yaml"]) as process:
-        assert reached.wait(60)
-        process.send_signal(number)
-        killed.set()
-    with pytest.raises(trimtab.InputError, match=r"search\.rounds: was 1, is 2"):
-        trimtab.run(recipe, {"search.rounds": 2})
-    assert trimtab.run(recipe).metrics["calls"]["base"]["from_cache"] >= 95
-    assert len(server.bodies) <= 2 * total + 1
+    for number in (signal.SIGKILL, signal.SIGINT):
+        with subprocess.Popen([sys.executable, "-m", "trimtab", "run", "r.yaml"]) as process:
+            assert reached.acquire(timeout=60)
+            process.send_signal(number)
+            killed.release()
+        with pytest.raises(trimtab.InputError, match=r"search\.rounds: was 1, is 2"):
+            trimtab.run(recipe, {"search.rounds": 2})
+    assert sum(usage["from_cache"] for usage in trimtab.run(recipe).metrics["calls"].values()) >= 48
+    assert len(server.bodies) <= 2 * total + 2  # the call in flight at each signal
     assert results("run") == results("unbroken")
 
 
 def test_a_server_that_fails_midway_exits_1_and_the_run_resumes(command, server):
-    answer = server.answer
+    answer, small = server.answer, ("search.rows=8", "evaluation.rows=2")
     server.answer = lambda body: fault(500) if body["model"] == "writer" else answer(body)
-    status, _, err = command("run", "r.yaml")
+    status, _, err = command("run", "r.yaml", *small)
     assert (status, trimtab.Run("run").status) == (1, "failed")
     assert "run again to resume" in err
     server.answer = answer
-    assert command("run", "r.yaml", "optimizer_model.max_tokens=99")[0] == 0
-    assert trimtab.Run("run").metrics["calls"]["base"]["from_cache"] == 2 * 24
+    assert command("run", "r.yaml", *small, "optimizer_model.max_tokens=99")[0] == 0
+    assert trimtab.Run("run").metrics["calls"]["base"]["from_cache"] == 2 * 8
 
 
 @pytest.mark.parametrize("name", [name for name in bundled.summaries() if name.startswith("prompts")])
 def test_the_bundled_recipes_run_when_made_tiny(name, recipe, model_folder):
-    writer = recipe["optimizer_model"] if name.endswith("hosted") else str(model_folder)
+    writer = recipe["optimizer_model"] if name.endswith("hosted") else {"name": model_folder, "max_tokens": 8}
     small = {"search.rounds": 1, "search.rows": 4, "search.system_candidates": 2, "evaluation.rows": 2}
     run = trimtab.run(
         name, small | {"model": {"name": str(model_folder), "max_tokens": 3}, "optimizer_model": writer}
