@@ -3,12 +3,12 @@
 import sqlite3
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from align.evaluation.subject import Party, Subject
 from lmbase.chat.calls import Caller
 from lmbase.chat.opening import open_model
-from lmbase.chat.requests import ANSWERING, ChatModel, Reply, Request, Sampling
+from lmbase.chat.requests import ANSWERING, ChatModel, Counter, Reply, Request, Sampling
 from lmbase.data.messages import Chat, Example, Text, turn
 from lmbase.data.rendering import Renderer, check_complete
 from lmbase.data.rows import Row
@@ -69,7 +69,7 @@ class Player:
         return Request([turn(m["role"], m["content"]) for m in chat.prompt], draw, tokens=tokens)
 
     def ask(
-        self, requests: Sequence[Request], sampling: Sampling, database: sqlite3.Connection, progress: Any
+        self, requests: Sequence[Request], sampling: Sampling, database: sqlite3.Connection, progress: Counter
     ) -> list[Reply]:
         return Caller(self.model, sampling, database).ask(requests, progress)
 
@@ -109,8 +109,6 @@ def players(subject: Subject) -> dict[str, Player]:
 def _open(party: Party, subject: Subject, trained: Player | None) -> ChatModel:
     config, template = party.config, subject.data.chat_template
     if config.base_url:
-        if template:
-            raise InputError("`data.chat_template` has no effect, because a server has its own. Remove it.")
         return open_model(config)
     from lmbase.chat.local import LocalModel
 

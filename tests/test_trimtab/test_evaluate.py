@@ -19,11 +19,13 @@ from lmbase.data.messages import turn
 from lmbase.runs import read_lines
 from tests import tiny
 from tests.server import completion, fault
+from tests.test_attribution.heap import frozen_heap  # noqa: F401
 from tests.test_prompts import scripted
 from tests.tiny import PAIRS
 from trimtab import InputError
 
 FEW = {"count": 3, "draws": 2, "max_new_tokens": 4}
+TASK = {"name": "a", "test": "a.jsonl", "columns": {"target": "chosen"}, "rubric": "Is kind."}
 
 
 def evaluate(model, output="evaluation", **keys):
@@ -74,7 +76,10 @@ def test_a_runs_figures_are_those_of_plain_forward_passes(recipe, model_folder, 
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"], ids=["packed", "padded"])
-def test_kl_and_entropy_of_one_token_are_the_exact_sums_whatever_the_generation_config(tokenizer, kind):
+def test_kl_and_entropy_of_one_token_are_the_exact_sums_whatever_the_generation_config(
+    tokenizer, kind, monkeypatch
+):
+    monkeypatch.setattr(outcomes, "diversity", lambda draws: {"draws": draws})  # Self-BLEU is quadratic in them.
     model = tiny.make_model(kind, initializer_range=0.15)
     model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0)
     model.save_pretrained("model")
@@ -139,7 +144,7 @@ def served(server):
             return completion("Yes" if body["model"] == "short" else "Yes, and more", "length")
 
         server.answer = answer
-        keys = {"reference": section("short"), "judge": {"model": section("judge")}, "data": data(PAIRS)}
+        keys = {"reference": section("short"), "judge": {"model": section("judge")}, "data": data(PAIRS[:3])}
         return evaluate(section("long"), samples={"draws": 2}, **keys)
 
     return with_judge
@@ -161,7 +166,7 @@ def test_a_judge_sees_both_orders_so_that_a_taste_for_the_first_is_a_tie(
     assert (figures["win_rate"], figures["judge_consistency"]) == (win_rate, consistency)
     assert (figures["stop_rate"], figures["answer_length"]) == (0, len("Yes, and more"))
     assert not figures.keys() & {"loss", "kl", "controlled_win_rate"}
-    assert len(server.bodies) == len(PAIRS) * (1 + 2 + 1 + 2)
+    assert len(server.bodies) == 3 * (1 + 2 + 1 + 2)
 
 
 def test_a_local_judges_taste_for_the_first_answer_cancels_in_its_odds(model_folder, monkeypatch):
@@ -257,14 +262,31 @@ def test_a_failed_server_leaves_a_run_that_resumes(served, server):
         ({"reference": "MODEL"}, "is the model itself"),
         ({"task_rows": 5}, "`task_rows` has no effect"),
         ({"model": {"name": "MODEL", "max_tokens": 5}}, "has no effect, because it is for `tasks`"),
+        ({"judge": {"model": {"name": "MODEL", "temperature": 0.5}}}, "a local judge writes no reply"),
+        ({"samples": {"count": 0, "draws": 0, "max_new_tokens": 5}}, "max_new_tokens` has no effect"),
+        ({"data": {"max_length": 99}, "tasks": [TASK | {"rubric": None}]}, "`data.max_length` has no effect"),
+        ({"data": {}, "tasks": [TASK], "judge": {"model": "MODEL", "rubric": "A"}}, "`judge.rubric` has no"),
         ({"system_prompt": "prompt.txt"}, "names a file"),
     ],
 )
 def test_a_recipe_that_would_not_measure_what_it_asks_is_refused(model_folder, keys, message):
+    tiny.write_jsonl(Path("a.jsonl"), PAIRS)
     keys = json.loads(json.dumps({"model": "MODEL"} | keys).replace("MODEL", model_folder.as_posix()))
     with pytest.raises(InputError, match=message):
         evaluate(**{"data": data([{"prompt": "tea"}])} | keys)
     assert not Path("evaluation").exists()
+
+
+def test_a_chat_template_is_taken_wherever_a_local_model_reads_it(model_folder, server):
+    Path("t.jinja").write_text("tea " * 50 + tiny.CHATML)
+    task = TASK | {"test": tiny.write_jsonl(Path("a.jsonl"), PAIRS[:2]), "rubric": None}
+    local, remote = {"name": model_folder, "max_tokens": 3}, {"name": "m", "base_url": server.url}
+    keys = {"tasks": [task], "data": {"chat_template": "t.jinja"}}
+    runs = evaluate(local, reference=remote, **keys), evaluate(local, "plain", tasks=[task])
+    templated, plain = ([row["model"]["answer"] for row in read_lines(run, "rows.jsonl")] for run in runs)
+    assert templated != plain
+    with pytest.raises(InputError, match="chat_template` has no effect, because a server"):
+        evaluate(remote, "served", **keys)
 
 
 def test_the_bundled_recipe_evaluates_the_demo_when_both_are_made_tiny(model_folder):
