@@ -41,7 +41,7 @@ def words(example: Example) -> Words:
     """The answer is all that carries loss, so in a conversation it is every assistant turn."""
     if isinstance(example, Text) and not example.is_transcript:
         return Words(example.prompt, example.answers[0])
-    chat = example.as_chat() if isinstance(example, Text) else example
+    chat = example.as_chat()
     learned = [message for message in chat.prompt if chat.learn_history and is_learned(message)]
     context = [message for message in chat.prompt if not (chat.learn_history and is_learned(message))]
     return Words(_said(context), _said(learned + chat.answers[0]))

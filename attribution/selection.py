@@ -41,7 +41,7 @@ class Selection:
 
     def sketch(self, folder: RunWriter) -> dict[str, Any]:
         """The corpus stands in for its copy."""
-        return {"rows": self._indexed.record["recipe"]["data"]["train"]}
+        return {"file": self._indexed.record["recipe"]["data"]["train"]}
 
     def run(self, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         started, recipe = time.monotonic(), self._recipe
@@ -65,7 +65,7 @@ class Selection:
             written, total = attributor.write(selected, path / name, drop=recipe.drop is not None)
         progress("Tracing", 1, 1)
         return {
-            "rows": f"{_FOLDER}/{name}",
+            "file": f"{_FOLDER}/{name}",
             "written": written,
             "of": total,
             "answers": answers,

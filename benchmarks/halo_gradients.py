@@ -23,7 +23,7 @@ from trimtab import HaloConfig, apply_halo
 LENGTH = 512
 SCHEMES = {
     "INT8 (default: rows, level 1)": {},
-    "INT8, 7-bit kernel": {"kernel": "onednn-7bit"},
+    "INT8, 7-bit kernel": {"kernel": "onednn_7bit"},
     "INT8, level 0": {"level": 0},
     "INT8, level 2": {"level": 2},
     "INT8, tensors, level 0": {"scaling": "tensor", "level": 0},

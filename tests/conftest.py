@@ -21,8 +21,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would walk through all that the libraries made when imported.
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """Training collects garbage, and a walk over all that is imported takes longer than a tiny run."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from align.optimizers.koala import Koala
     from align.optimizers.preconditioned import PreconditionedSGD
     from align.optimizers.stability import StabSGD
-    from attribution import AirRep, Attributor
+    from attribution.airrep import AirRep
+    from attribution.attributor import Attributor
     from lmbase.errors import InputError, TrainingError
     from lmbase.runs import Run
-    from prompts import MetaSPO, Task
+    from lmbase.tasks.task import Task
+    from prompts.metaspo import MetaSPO
     from quant import HaloConfig, apply_halo
     from trimtab.runner import run
 
@@ -48,10 +50,10 @@ _HOMES = {
     "BPOTrainer": "align.bpo",
     "HaloTrainer": "align.halo",
     "bregman_loss": "align.losses",
-    "MetaSPO": "prompts",
-    "Task": "prompts",
-    "AirRep": "attribution",
-    "Attributor": "attribution",
+    "MetaSPO": "prompts.metaspo",
+    "Task": "lmbase.tasks.task",
+    "AirRep": "attribution.airrep",
+    "Attributor": "attribution.attributor",
     "HaloConfig": "quant",
     "apply_halo": "quant",
     "InputError": "lmbase.errors",

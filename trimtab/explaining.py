@@ -12,7 +12,7 @@ from trimtab.results.attribution import MEANING, show_explanation
 from trimtab.terminal import console, inert, reporting
 
 if TYPE_CHECKING:
-    from attribution import Attributor
+    from attribution.attributor import Attributor
 
 
 class Question(NamedTuple):
@@ -77,6 +77,6 @@ def add(run: Path, file: Path, *, trusts: bool) -> None:
 def _load(folder: Path, trusts: bool) -> "Attributor":
     run = finished_run(folder)
 
-    from attribution import Attributor
+    from attribution.attributor import Attributor
 
     return Attributor.load(run, trust_remote_code=trusts)

@@ -14,7 +14,6 @@ from align.evaluation.judges import Judge, Match
 from align.evaluation.parties import Player
 from align.evaluation.rows import Rows
 from lmbase.chat.requests import Counter, Reply, Sampling
-from lmbase.data.messages import Text
 from lmbase.data.rows import Row, sequences_of
 from lmbase.progress import Progress
 
@@ -151,9 +150,7 @@ class Measuring:
             ours, theirs = Reply(outcome["model"]["answer"]).spoken, Reply(theirs).spoken
             outcome["model"] |= {"win_rate": [0.5, 1], "length_gap": len(ours) - len(theirs)}
             if ours != theirs:
-                matches[number] = Match(
-                    (example.as_chat() if isinstance(example, Text) else example).prompt, ours, theirs
-                )
+                matches[number] = Match(example.as_chat().prompt, ours, theirs)
         self._fill(
             "model", list(matches), judge.judge(list(matches.values()), database, partial(progress, "Judging"))
         )

@@ -45,7 +45,7 @@ class Player:
             return example
         if isinstance(example, Text) and not example.is_request:
             raise RowError("it is plain text, which has no place for a system prompt")
-        chat = example.as_chat() if isinstance(example, Text) else example
+        chat = example.as_chat()
         said = chat.prompt[1:] if chat.prompt and chat.prompt[0]["role"] == "system" else chat.prompt
         return replace(chat, prompt=[turn("system", self.system)] * bool(self.system) + said)
 
@@ -64,7 +64,7 @@ class Player:
 
     def request(self, example: Example, draw: str = "") -> Request:
         example = self._under_system(example)
-        chat = example.as_chat() if isinstance(example, Text) else example
+        chat = example.as_chat()
         tokens = tuple(self.renderer.prompt(example).tolist()) if self.renderer else ()
         return Request([turn(m["role"], m["content"]) for m in chat.prompt], draw, tokens=tokens)
 

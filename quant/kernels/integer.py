@@ -54,5 +54,5 @@ class OneDNN(Kernel):
 class NarrowOneDNN(OneDNN):
     """With either operand in 7 bits, a pair of products is at most 2 * 127 * 127 or 2 * 255 * 63."""
 
-    name = "onednn-7bit"
+    name = "onednn_7bit"
     is_narrow = True

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from attribution import AirRep, encoder, pretrained
+from attribution import encoder, pretrained
+from attribution.airrep import AirRep
 from attribution.corpus import Words, words
 from attribution.encoder import Encoder
 from attribution.head import Head

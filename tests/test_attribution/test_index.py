@@ -12,7 +12,8 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import trimtab
-from attribution import AirRep, Attributor
+from attribution.airrep import AirRep
+from attribution.attributor import Attributor
 from attribution.baselines import Tfidf
 from attribution.embedder import Embedder
 from lmbase.data.sources import read

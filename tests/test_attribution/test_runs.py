@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import trimtab
-from attribution import AirRep, Attributor
+from attribution.airrep import AirRep
+from attribution.attributor import Attributor
 from attribution.encoder import Encoder
 from attribution.target import Target
 from attribution.training import Training
 from lmbase.errors import InputError
 from tests import tiny
-from tests.test_attribution.heap import frozen_heap  # noqa: F401
 
 QUERIES = [row | {"prompt": row["prompt"].replace("tea", "today")} for row in tiny.LESSONS[:3]]
 UNTRAINED = dict.fromkeys(("labels", "fit", "train"))

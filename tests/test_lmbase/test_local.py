@@ -12,7 +12,6 @@ from lmbase.errors import InputError
 from lmbase.scoring import decoding
 from lmbase.scoring.scorer import Scorer
 from tests import tiny
-from tests.test_attribution.heap import frozen_heap  # noqa: F401
 
 CHATS = [
     [turn("system", system), turn("user", pair["prompt"])]

@@ -128,14 +128,14 @@ def test_the_probe_passes_over_a_kernel_that_saturates_or_is_slow(monkeypatch):
         terms = torch.nn.functional.pad((left.values.float() + zero)[:, None] * theirs, (0, theirs.shape[1] % 2))
         return terms.unflatten(2, (-1, 2)).sum(3).clamp(-(2**15), 2**15 - 1).sum(2) - zero * theirs.sum(1)
 
-    costs = {"onednn": 1, "int_mm": 50, "onednn-7bit": 1.4, "plain": 1}
+    costs = {"onednn": 1, "int_mm": 50, "onednn_7bit": 1.4, "plain": 1}
     monkeypatch.setattr(OneDNN, "_sums", without_vnni)
     monkeypatch.setattr(probe, "_cost", lambda kernel, *_: costs[kernel.name])
     choice = choose("auto", "int8", CPU)
-    assert choice.kernel.name == "onednn-7bit"
+    assert choice.kernel.name == "onednn_7bit"
     assert "wrong" in choice.passed_over["onednn"]
     assert choice.passed_over["int_mm"] == "it is 50.0x slower"
-    with pytest.raises(HaloError, match=r"wrong.*onednn-7bit, plain"):
+    with pytest.raises(HaloError, match=r"wrong.*onednn_7bit, plain"):
         choose("onednn", "int8", CPU)
 
 
@@ -151,7 +151,7 @@ def test_the_real_saturation_is_caught():
     """oneDNN is told to do without VNNI."""
     program = (
         "import torch; from quant.formats import FORMATS; from quant.kernels.probe import BY_NAME, _flaw\n"
-        "for name in ('onednn', 'onednn-7bit'): print(_flaw(BY_NAME[name], FORMATS['int8'], torch.device('cpu')))"
+        "for name in ('onednn', 'onednn_7bit'): print(_flaw(BY_NAME[name], FORMATS['int8'], torch.device('cpu')))"
     )
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("needs an x86 CPU")
@@ -172,7 +172,7 @@ def test_what_cannot_be_served_names_what_can():
 def test_the_triton_programs_compile_for_gpus(capability, tmp_path):
     script = Path(__file__).with_name("compile_triton.py")
     lines = python(script, str(capability), TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).splitlines()
-    assert {line.split()[0] for line in lines} == {"quantize", "lay_out", "multiply"}
+    assert {line.split()[0] for line in lines} == {"quantize_row", "quantize_tile", "lay_out", "multiply"}
     for program, shared_bytes, products, narrow_loads in map(str.split, lines):
         assert int(shared_bytes) <= 101_376  # The least that a GPU of capability 8 has.
         assert program != "multiply" or products != "none"

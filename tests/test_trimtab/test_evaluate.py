@@ -19,7 +19,6 @@ from lmbase.data.messages import turn
 from lmbase.runs import read_lines
 from tests import tiny
 from tests.server import completion, fault
-from tests.test_attribution.heap import frozen_heap  # noqa: F401
 from tests.test_prompts import scripted
 from tests.tiny import PAIRS
 from trimtab import InputError

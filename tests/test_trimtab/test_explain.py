@@ -5,7 +5,6 @@ import pytest
 
 import trimtab
 from tests import tiny
-from tests.test_attribution.heap import frozen_heap  # noqa: F401
 from trimtab import yaml_text
 from trimtab.terminal import inert
 

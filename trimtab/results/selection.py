@@ -13,7 +13,7 @@ _SHOWN = 20
 def show_selection_results(run: Run) -> None:
     out = console()
     out.print(selected_table(run, _SHOWN))
-    out.print(inert(f"{summary(run)} They are in {run.path / run.metrics['rows']}"), soft_wrap=True)
+    out.print(inert(f"{summary(run)} They are in {run.path / run.metrics['file']}"), soft_wrap=True)
 
 
 def summary(run: Run) -> str:

@@ -24,7 +24,7 @@ def _folder(run: Run, key: Key) -> str:
 
 def _rows(run: Run, key: Key) -> Any:
     if run.task == "select":
-        rows = run.metrics["rows"]
+        rows = run.metrics["file"]
         return str(run.path / rows) if isinstance(rows, str) else rows
     name = "eval" if "eval" in key else "train"
     if (source := run.record["recipe"]["data"].get(name)) is None:

@@ -1,0 +1,96 @@
+"""Programs written against a release keep working, and what it stored still opens."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import trimtab
+from attribution.target import Target
+from lmbase.chat.local import LocalModel
+from lmbase.hub import locate_model
+from lmbase.models import load_model
+from lmbase.runs import read_lines
+from lmbase.scoring.cache import LogpCache
+from tests.released import samples, surface
+from trimtab import Run
+from trimtab.comparing import compare
+
+
+def test_no_name_argument_flag_key_or_default_is_lost_or_added_unawares():
+    assert surface.pinned() - surface.lines() == set(), "This breaks programs."
+    assert surface.lines() - surface.pinned() == set(), "To keep it for good: python -m tests.released.surface"
+
+
+@pytest.fixture(params=sorted(samples.FOLDER.glob("*.tar.xz")), ids=lambda archive: archive.name)
+def stored(request, tmp_path):
+    samples.unpack(request.param, tmp_path)  # Its cache is then the one in use.
+
+
+def interrupt(run):
+    """As if it had been killed just before its end."""
+    file = Path(run, "run.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"status": "running"}))
+
+
+def test_every_finished_run_opens_and_is_known_as_its_own_recipes(stored):
+    for name in samples.recipes().keys() - {"select"}:  # That one knows its index by its path.
+        metrics = Run(name).metrics
+        assert trimtab.run(f"{name}/recipe.yaml").metrics == metrics
+        assert name in Run(name).report_path.read_text()
+    assert len(Path("select", Run("select").metrics["file"]).read_text().splitlines()) == 33
+    assert compare([Path("bpo"), Path("evaluate")])["rows"] == 3
+
+
+def test_a_checkpoint_resumes_to_where_the_run_ended(stored):
+    expected = load_file("bpo/model/adapter_model.safetensors")
+    shutil.rmtree("bpo/checkpoints/checkpoint-3")
+    interrupt("bpo")
+    run = trimtab.run("bpo/recipe.yaml")
+    assert [entry["step"] for entry in read_lines(run, "log.jsonl") if entry["event"] == "resumed"] == [2]
+    torch.testing.assert_close(load_file("bpo/model/adapter_model.safetensors"), expected, atol=1e-4, rtol=0)
+
+
+def test_cached_log_probabilities_are_read(stored, monkeypatch):
+    with closing(sqlite3.connect("cache/logps-v1.sqlite")) as database:
+        [(key,)] = database.execute("SELECT DISTINCT weights FROM logps WHERE weights LIKE '%float32'")
+    # A later transformers may give the same model another config, and then rightly misses.
+    monkeypatch.setattr("lmbase.scoring.cache.config_digest", lambda model: key.split()[1])
+    monkeypatch.setattr(LogpCache, "_write", lambda *_: pytest.fail("scored again"))
+    again = trimtab.run("bpo/recipe.yaml", ["output=again"]).metrics
+    assert again["eval"]["loss"] == pytest.approx(Run("bpo").metrics["eval"]["loss"], abs=1e-3)
+
+
+def test_an_index_gives_its_scores_and_labels_are_not_made_again(stored, monkeypatch):
+    scores = trimtab.Attributor.load("attribution").scores(samples.QUERY)
+    np.testing.assert_allclose(scores, json.loads(Path("scores.json").read_text()), atol=1e-3)
+    monkeypatch.setattr(Target, "losses", lambda *_: pytest.fail("labelled again"))
+    again = trimtab.run("attribution/recipe.yaml", ["method=tfidf", "fit=null", "output=again"])
+    assert read_lines(again, "labels.jsonl") == read_lines(Run("attribution"), "labels.jsonl")
+
+
+def test_a_search_resumes_on_its_replies(stored, monkeypatch):
+    expected = Run("prompts").system_prompt
+    monkeypatch.setattr(LocalModel, "reply", lambda *_: pytest.fail("asked again"))
+    interrupt("prompts")
+    with samples.wherever_the_model_is():
+        assert trimtab.run("prompts/recipe.yaml").system_prompt == expected
+
+
+def test_a_study_goes_on(stored):
+    [first] = Run("pipeline/search").metrics["trials"]
+    trials = trimtab.run("pipeline/recipe.yaml", ["stages.search.trials=2"]).metrics["stages"]["search"]["trials"]
+    assert (len(trials), trials[0]) == (2, first)
+
+
+def test_an_export_is_still_its_runs_model(stored):
+    models = (
+        load_model(locate_model(name), torch.device("cpu"), torch.float32, None) for name in ("bpo", "export")
+    )
+    torch.testing.assert_close(*(model(torch.tensor([[5, 6, 7]])).logits for model in models), atol=1e-4, rtol=0)
