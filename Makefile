@@ -18,14 +18,15 @@ test: install
 # It installs nothing and needs no network: it uses the packages that $(PYTHON) has.
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no CUDA GPU here.')"
-	$(PYTHON) -m pytest tests/test_quant tests/test_lmbase/test_scorer.py \
-		$$($(PYTHON) -c "import trl" 2>/dev/null && echo tests/test_trimtab/test_halo_recipes.py); tested=$$?; \
+	TRIMTAB_TEST_GPU=1 $(PYTHON) -m pytest tests/test_quant tests/test_lmbase/test_scorer.py \
+		tests/test_trimtab/test_gpu.py; tested=$$?; \
 	PYTHONPATH=".:$$PYTHONPATH" $(PYTHON) benchmarks/gpu_speed.py && exit $$tested
 
 install: .venv/installed
 
 reference: install
 	$(BIN)/python -m trimtab.reference docs
+	$(BIN)/python -m tests.released.surface
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -25,7 +25,12 @@ class Section(BaseModel):
     """Typed, frozen, and closed to unknown keys. A field's docstring is its entry in the reference."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
     )
 
     def _refuse_idle(self, *keys: str, because: str) -> None:

@@ -7,6 +7,8 @@ from filelock import FileLock
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not os.environ.get("TRIMTAB_TEST_GPU"):  # Most tests hold results to a CPU's fp32.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 

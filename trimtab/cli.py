@@ -1,5 +1,6 @@
 """The `trimtab` command. Each command imports what it needs, so that help and mistakes are quick."""
 
+import gc
 import json
 import os
 import signal
@@ -199,6 +200,7 @@ def _exit(message: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Importing the libraries makes a million objects, and next to no garbage.
     # What transformers would say of a run, Trimtab says itself.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

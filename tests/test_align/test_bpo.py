@@ -131,7 +131,7 @@ def test_a_steps_gradient_does_not_depend_on_how_it_is_cut(cut):
 
 
 def test_loss_settings_reach_the_step():
-    trainer = build(ratio="simpo", beta=2, simpo_gamma=1, divergence="kliep", label_smoothing=0.2, min_ratio=None)
+    trainer = build(ratio="simpo", beta=2, simpo_gamma=1, divergence="kliep", label_smoothing=0.2, min_ratio=0)
     row = trainer.train_dataset[0]
     chosen, rejected = (plain_logps(trainer.model, sequence).mean().item() for sequence in row.sequences)
     margin = 2 * (chosen - rejected) - 1

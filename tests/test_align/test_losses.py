@@ -79,7 +79,7 @@ def test_ba_passes_smoothly_through_kliep_in_fp32(lam):
 def test_a_clipped_pair_has_no_gradient_and_logistic_is_never_clipped():
     found = slopes(lambda m: bregman_loss(m, max_ratio=30), [-1e4, -3.5, -3.3, 4.5, 4.7, 1e4])
     assert [slope == 0 for slope in found] == [True, True, False, False, True, True]
-    assert slopes(lambda m: bregman_loss(m, min_ratio=None), [6]) == pytest.approx([-math.exp(-3) / 2])
+    assert slopes(lambda m: bregman_loss(m, min_ratio=0), [6]) == pytest.approx([-math.exp(-3) / 2])
     assert slopes(lambda m: bregman_loss(m, "logistic"), [-1e4, 6]) == pytest.approx([-1, -1 / (1 + math.exp(6))])
 
 

@@ -43,4 +43,6 @@ def interrupt(monkeypatch):
 
         monkeypatch.setattr(PackedTrainer, "training_step", interrupted)
 
-    return during
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background ignores it.
+    yield during
+    signal.signal(signal.SIGINT, before)

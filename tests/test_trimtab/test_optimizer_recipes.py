@@ -5,7 +5,7 @@ from lmbase.runs import read_lines
 from tests.test_trimtab.test_run import assert_same_end
 from trimtab import InputError
 
-STEPS = {"train.max_steps": 5, "train.per_device_train_batch_size": 4, "samples.count": 0}
+STEPS = {"train.max_steps": 5, "train.per_device_train_batch_size": 4, "samples": {"count": 0}}
 PERTURBED = {"radius": 1.0, "threshold": 1e6, "patience": 2}
 
 
@@ -49,7 +49,7 @@ def test_a_budget_that_binds_is_met_within_a_quarter(recipe):
     steps = {
         "train.max_steps": 60,
         "data.eval": recipe["data"]["train"],
-        "samples.count": 0,
+        "samples": {"count": 0},
         "train.eval_kl": True,
     }
     free, held = (
@@ -65,7 +65,7 @@ def test_a_budget_that_binds_is_met_within_a_quarter(recipe):
     [
         ({"train.optim": "koala", "train.max_grad_norm": 1.0}, "clipping would undo"),
         ({"train.optim": "koala", "loss.lam": 0.5, "loss.min_ratio": 0}, "this loss has none"),
-        ({"train.optim": "stab_sgd"}, "divides equally.*A step has 3 rows"),
+        ({"train.optim": "stab_sgd"}, "4 equal groups.*A step has 3 rows"),
         ({"train.optim": "stab_sgd", "train.learning_rate": None}, "`train.learning_rate` is missing"),
         ({"train.optim": "koala", "train.adam_beta1": 0.5}, "no effect, because `optim` is koala"),
         ({"train.perturbation": {}}, "no effect"),
