@@ -100,9 +100,12 @@ class Logra(Embedder):
 
 def whitening(sketches: Tensor, damping: float) -> Tensor:
     """Of one layer's [rows, rank^2]."""
-    values, vectors = torch.linalg.eigh(sketches.double().T @ sketches.double() / len(sketches))
-    scales = (values.clamp(min=0) + damping * values.mean()).rsqrt().nan_to_num(posinf=0)
-    matrix: Tensor = (vectors * scales) @ vectors.T
+    _, roots, axes = torch.linalg.svd(sketches.double() / len(sketches) ** 0.5, full_matrices=False)
+    width = sketches.shape[1]
+    floor = damping * roots.square().sum() / width
+    # A direction that no row has is scaled by the damping alone.
+    along, across = ((values + floor).rsqrt().nan_to_num(posinf=0) for values in (roots.square(), 0))
+    matrix: Tensor = (axes.T * (along - across)) @ axes + across * torch.eye(width, device=sketches.device)
     return matrix.float()
 
 

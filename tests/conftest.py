@@ -18,6 +18,7 @@ from tests.server import serving
 from tests.two_processes import torchrun
 from trimtab.report import charts
 
+gc.set_threshold(100_000)  # as the command line does
 import_bitsandbytes()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

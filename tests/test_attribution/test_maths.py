@@ -101,9 +101,10 @@ def test_distilling_is_ridge_regression_towards_the_teachers_dot_products():
     assert ours @ ours.T == pytest.approx(theirs @ theirs.T, abs=1e-4)
 
 
-def test_whitening_inverts_the_damped_second_moment():
-    sketches = torch.randn(30, 9, generator=torch.Generator().manual_seed(0))
-    moment, root = sketches.T @ sketches / 30, whitening(sketches, 0.1)
+@pytest.mark.parametrize("rows", [4, 30])
+def test_whitening_inverts_the_damped_second_moment(rows):
+    sketches = torch.randn(rows, 9, generator=torch.Generator().manual_seed(0))
+    moment, root = sketches.T @ sketches / rows, whitening(sketches, 0.1)
     assert root @ (moment + 0.1 * moment.trace() / 9 * torch.eye(9)) @ root == pytest.approx(
         torch.eye(9), abs=1e-4
     )

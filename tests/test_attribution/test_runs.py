@@ -32,12 +32,6 @@ def kinds_found(run):
     return [each["influence"][0]["value"] for each in Attributor.load(run).explain(QUERIES, by="kind")]
 
 
-@pytest.fixture(autouse=True)
-def _narrow_teacher(monkeypatch):
-    """At its full width, whitening takes longer than the rest of a tiny run."""
-    monkeypatch.setattr("attribution.logra._WIDTH", 4096)
-
-
 @pytest.fixture
 def fine_tunes(monkeypatch):
     made, losses = [], Target.losses

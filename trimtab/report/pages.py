@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,6 +62,12 @@ class Body(NamedTuple):
 def page(
     title: str, subtitle: str, tiles: Sequence[Tile], verdicts: Sequence[str], sections: Sequence[Section]
 ) -> str:
+    content = {"tiles": tiles, "verdicts": verdicts, "sections": list(filter(None, sections))}
+    return _template().render(title=title, subtitle=subtitle, version=__version__, **content)
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -70,10 +77,7 @@ def page(
         lstrip_blocks=True,
     )
     environment.filters |= {"rows": _rows, "shortened": _shortened}
-    content = {"tiles": tiles, "verdicts": verdicts, "sections": list(filter(None, sections))}
-    return environment.get_template("page.html.jinja").render(
-        title=title, subtitle=subtitle, version=__version__, **content
-    )
+    return environment.get_template("page.html.jinja")
 
 
 def _rows(table: Table) -> list[tuple[Any, ...]]:
