@@ -32,4 +32,6 @@ reference: install
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile "$(TORCH)" --editable ".[dev]"
+	@# pip would compile on one core. A few of the libraries' files are for other versions of Python.
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true
 	touch $@
