@@ -10,6 +10,7 @@ import argparse
 import gc
 import logging
 import math
+import re
 import sys
 import tempfile
 from functools import partial
@@ -141,10 +142,10 @@ def measure(prepare):
     return time, f"{memory}  {detail}"
 
 
-def compare(title, contenders):
+def compare(title, contenders, only):
     """The first contender is the yardstick. One that this GPU cannot run is reported, and the rest go on."""
     print(f"\n{title}")
-    times = {}
+    times, contenders = {}, {name: way for name, way in contenders.items() if re.search(only, f"{title} {name}")}
     for name, prepare in contenders.items():
         try:
             times[name], detail = measure(prepare)
@@ -159,7 +160,9 @@ def compare(title, contenders):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tiny", action="store_true")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--only", default="", help="a pattern for the contenders to run, such as 'BPO|BF16$'")
+    options = parser.parse_args()
+    tiny = options.tiny
     if DEVICE.type != "cuda" and not tiny:
         sys.exit("There is no CUDA GPU here. `--tiny` tries the script without one.")
     import_bitsandbytes()
@@ -169,8 +172,9 @@ def main():
     converters = {"BF16": lambda model: model}
     for format in ("int8", "fp8"):
         converters[f"HALO {format}"] = partial(apply_halo, config=HaloConfig(format=format))
-    if find_spec("torchao") and not tiny:  # It is made to be compiled, so BF16 is shown that way too.
+    if not tiny:
         converters["BF16, compiled"] = compiled
+    if find_spec("torchao") and not tiny:  # It is made to be compiled.
         for format in ("int8", "fp8"):
             converters[f"torchao {format}, compiled"] = lambda model, f=format: compiled(with_torchao(model, f))
     # The block has a tiny vocabulary, so that its head takes no time.
@@ -178,14 +182,15 @@ def main():
     failures = 0
     for job in jobs:
         title = "All weights train: {0}, {2} rows of {3} tokens".format(*job)
-        failures += compare(title, {name: partial(halo_pass, way, *job) for name, way in converters.items()})
+        contenders = {name: partial(halo_pass, way, *job) for name, way in converters.items()}
+        failures += compare(title, contenders, options.only)
 
     shape, vocabulary, longest = ("tiny", 256, 32) if tiny else ("1B model", 128256, 768)
     job = (shape, vocabulary, made_up_pairs(vocabulary, longest))
     contenders = {packing: partial(bpo_pass, packing, *job) for packing in ("padded", "packed")}
     if find_spec("trl"):
         contenders |= {f"TRL, batches of {size}": partial(trl_pass, size, *job) for size in (1, 4, 8)}
-    failures += compare(f"BPO with LoRA: {shape}, eight pairs", contenders)
+    failures += compare(f"BPO with LoRA: {shape}, eight pairs", contenders, options.only)
     sys.exit(failures and f"{failures} contenders failed.")
 
 

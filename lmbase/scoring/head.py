@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-# Logits in a chunk. Each chunk reads the whole projection, so smaller ones cost bandwidth.
-_CHUNK_CPU, _CHUNK_GPU = 2**24, 2**27
+# Logits in a chunk. Each chunk reads the whole projection, so smaller ones cost bandwidth. A CPU's stay under
+# 32 MiB, from which glibc would map fresh pages for each.
+_CHUNK_CPU, _CHUNK_GPU = 7 * 2**20, 2**27
 
 
 class Predictions(NamedTuple):

@@ -172,7 +172,7 @@ def test_what_cannot_be_served_names_what_can():
 def test_the_triton_programs_compile_for_gpus(capability, tmp_path):
     script = Path(__file__).with_name("compile_triton.py")
     lines = python(script, str(capability), TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path)).splitlines()
-    assert {line.split()[0] for line in lines} == {"quantize_row", "quantize_tile", "lay_out", "multiply"}
+    assert {line.split()[0] for line in lines} == {"quantize", "lay_out", "multiply"}
     for program, shared_bytes, products, narrow_loads in map(str.split, lines):
         assert int(shared_bytes) <= 101_376  # The least that a GPU of capability 8 has.
         assert program != "multiply" or products != "none"
