@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
@@ -204,6 +205,8 @@ def main() -> None:
     # What transformers would say of a run, Trimtab says itself.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Offline, peft says this at every save. No recipe changes a vocabulary.
+    warnings.filterwarnings("ignore", ".*will assume that the vocabulary was not modified")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
