@@ -1,4 +1,4 @@
-# SFT, then BPO, then a system prompt, then an evaluation of the result. A quarter of an hour on a laptop.
+# SFT, then BPO, then a system prompt, then an evaluation of the result. Laptop.
 task: pipeline
 stages:
   sft:

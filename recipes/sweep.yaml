@@ -1,4 +1,4 @@
-# The demo's best held-out accuracy with KL under 0.05, in eight trials. Ten minutes on a laptop.
+# The demo's best held-out accuracy with KL under 0.05, in eight trials. Laptop.
 task: sweep
 recipe:
   task: bpo
