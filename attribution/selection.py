@@ -9,7 +9,7 @@ from attribution.corpus import digest_of
 from attribution.embedder import digest
 from attribution.queries import Asker
 from lmbase.data.writers import file_name
-from lmbase.errors import InputError
+from lmbase.errors import InputError, quoted
 from lmbase.progress import Progress
 from lmbase.runs import Run, RunWriter
 
@@ -57,7 +57,7 @@ class Selection:
         if not traced:
             raise InputError(
                 f"None of the {len(answers)} answers holds {recipe.containing!r}, so there is nothing to trace. "
-                f"The first is {answers[0]['completion']!r:.200}. Change `queries` or `containing`."
+                f"The first is {quoted(answers[0]['completion'], 200)}. Change `queries` or `containing`."
             )
         selected = attributor.select(traced, recipe.count)
         with folder.new_folder(_FOLDER) as path:

@@ -33,3 +33,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def quoted(value: object, most: int) -> str:
+    """Its `repr` in at most that many characters, which shows where it was cut."""
+    text = repr(value)
+    return text if len(text) <= most else f"{text[: most - 2]}…{text[-1]}"

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
+from lmbase.errors import quoted
 from lmbase.section import Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
@@ -109,7 +110,7 @@ class Settings(Section):
         for passage in search.keep:
             if not passage.strip() or passage.strip() not in self.system_prompt:
                 raise SettingError(
-                    "search.keep", f"has {passage!r:.60}, which is not in `system_prompt`. Copy it."
+                    "search.keep", f"has {quoted(passage, 60)}, which is not in `system_prompt`. Copy it."
                 )
         if search.max_characters and len(self.system_prompt) > search.max_characters:
             raise SettingError(

@@ -25,6 +25,7 @@ stages:
         - name: hotels
           train: data/opinions-hotels.csv
           prompt: &question "Opinion: {input}\nTone (positive or negative):"
+          scoring: likelihood  # A pirate seldom gives a bare label.
     search: {rounds: 1, system_candidates: 6, user_candidates: 0}
   evaluate:
     task: evaluate
@@ -33,5 +34,5 @@ stages:
     reference: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_tokens: 12}
     samples: {draws: 0, max_new_tokens: 48}
     tasks:
-      - {name: books, test: data/opinions-books.csv, prompt: *question}
+      - {name: books, test: data/opinions-books.csv, prompt: *question, scoring: likelihood}
 output: runs/pipeline

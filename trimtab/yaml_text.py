@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 
-from lmbase.errors import InputError, first_line
+from lmbase.errors import InputError, first_line, quoted
 
 Key = tuple[str, ...]
 MAX_CHARACTERS, MAX_VALUES, MAX_DEPTH = 100_000, 10_000, 16
@@ -35,7 +35,7 @@ def parse(text: str, source: str) -> tuple[Any, dict[Key, int]]:
             return yaml.constructor.construct_object(node)
         except (ValueError, LookupError) as error:
             kind = str(node.tag).rpartition(":")[2]
-            raise fail(node, f"{node.value!r:.40} is not a valid {kind}. Mend it.") from error
+            raise fail(node, f"{quoted(node.value, 40)} is not a valid {kind}. Mend it.") from error
 
     def convert(node: Node, key: Key) -> Any:
         nonlocal count

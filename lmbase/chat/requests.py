@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import xxhash
 
 from lmbase.data.messages import Turns
-from lmbase.errors import InputError
+from lmbase.errors import InputError, quoted
 
 ChatFunction = Callable[[list[Turns]], Sequence[str]]
 Counter = Callable[[int, int], None]  # is told how many are done, and of how many
@@ -104,6 +104,6 @@ class FunctionModel:
         if not is_batch or not all(isinstance(text, str) for text in texts):
             raise InputError(
                 f"The {self._role} function got {len(requests)} chats, and must return a list of as many "
-                f"strings. It returned {texts!r:.80}."
+                f"strings. It returned {quoted(texts, 80)}."
             )
         yield from enumerate(map(Reply, texts))

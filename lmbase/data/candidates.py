@@ -6,7 +6,7 @@ from typing import Any
 
 from lmbase.data.messages import structure
 from lmbase.data.records import field_key
-from lmbase.errors import InputError, LeftOut, RowError
+from lmbase.errors import InputError, LeftOut, RowError, quoted
 
 MERITS = ("scores", "ranks", "votes")
 _TEXTS = ("response", "text", "content", "answer", "completion", "output")
@@ -91,4 +91,4 @@ def _number(value: Any, name: str) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise RowError(f"a {name} is {value!r:.20}, not a number such as 4.5")
+    raise RowError(f"a {name} is {quoted(value, 20)}, not a number such as 4.5")

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from lmbase.data.records import field_key
-from lmbase.errors import RowError
+from lmbase.errors import RowError, quoted
 
 Message = dict[str, Any]  # `role` and `content`, and whatever else the chat template reads
 Turns = list[Message]
@@ -116,7 +116,7 @@ def _message(raw: dict[str, Any]) -> Message:
     if not isinstance(content, str) or not isinstance(thinking, str):
         raise RowError("a message's content is not text")
     if (weight := message.pop("weight", 1)) not in (0, 1):
-        raise RowError(f"a message has the weight {weight!r:.20}, and only 0 and 1 are understood")
+        raise RowError(f"a message has the weight {quoted(weight, 20)}, and only 0 and 1 are understood")
     # Templates test for these keys, not for their being empty.
     extras = {THINKING: thinking.strip(), "tool_calls": list(map(_call, calls))}
     message |= {key: value for key, value in extras.items() if value}
@@ -143,7 +143,7 @@ def _from_parts(parts: list[Any]) -> tuple[str, str, list[Any]]:
         if kind == "tool_call":
             calls += _listed(value)
         elif kind not in _TEXT_PARTS + _THINKING_PARTS or not isinstance(value, str):
-            raise RowError(f"a message has a part of type {kind!r:.30} that is not text")
+            raise RowError(f"a message has a part of type {quoted(kind, 30)} that is not text")
         elif kind in _THINKING_PARTS:
             thinking += value
         else:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lmbase.chat.requests import Reply, Stop
-from lmbase.errors import InputError, RowError
+from lmbase.errors import InputError, RowError, quoted
 from lmbase.figures import Floats, macro_f1
 from lmbase.tasks import answers
 
@@ -107,7 +107,7 @@ class Label(Metric):
         for label in self.labels:
             if answers.fold(label) == answers.fold(text):
                 return label
-        raise RowError(f"the target {text!r:.40} is not one of the labels")
+        raise RowError(f"the target {quoted(text, 40)} is not one of the labels")
 
     def read(self, reply: str) -> str | None:
         return self._options.read(unicodedata.normalize("NFKC", reply))
@@ -124,7 +124,7 @@ class Choice(Label):
 
     def target(self, text: str) -> str:
         if not (found := re.fullmatch(r"\(?([A-Za-z])[).]?", text)):
-            raise RowError(f"the target {text!r:.40} is not a letter such as B or (B)")
+            raise RowError(f"the target {quoted(text, 40)} is not a letter such as B or (B)")
         return found[1].upper()
 
 
@@ -161,7 +161,7 @@ class FromFunction(Judged):
         score: Any = self._function(answer, case.fields)
         if not isinstance(score, Real | np.bool_) or not 0 <= score <= 1:  # type: ignore[operator]
             raise InputError(
-                f"A metric must return a number from 0 to 1. For row {case.line} it gave {score!r:.40}."
+                f"A metric must return a number from 0 to 1. For row {case.line} it gave {quoted(score, 40)}."
             )
         return float(score)
 

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from lmbase.data.records import Entry, Record, commonest
 from lmbase.data.sources import read
-from lmbase.errors import InputError, RowError, suggest
+from lmbase.errors import InputError, RowError, quoted, suggest
 from lmbase.section import complaint
 from lmbase.tasks import answers, slots
 from lmbase.tasks.config import TaskConfig
@@ -134,7 +134,7 @@ class Task:
             found = slots.slots_in(prompt, known)
             if leak := [name for name in found if known[name] == self._target]:
                 raise self._fail(
-                    f"the prompt {prompt!r:.60} shows the model its target, {{{leak[0]}}}. Remove that."
+                    f"the prompt {quoted(prompt, 60)} shows the model its target, {{{leak[0]}}}. Remove that."
                 )
             if not found and not self._input:
                 raise self._fail(
@@ -142,7 +142,7 @@ class Task:
                     "or put fields' names in braces in the prompt."
                 )
             if not found:
-                raise self._fail(f"the prompt {prompt!r:.60} has no slot for the row. Put {{input}} in it.")
+                raise self._fail(f"the prompt {quoted(prompt, 60)} has no slot for the row. Put {{input}} in it.")
             for name in set(slots.braced(prompt)) - set(found):
                 if hint := suggest(name, known):
                     log.warning(f"Task {self.name}: {{{name}}} is no field of the rows, so it stays text.{hint}")

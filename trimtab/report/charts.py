@@ -135,6 +135,8 @@ def scatter(title: str, dots: Sequence[Dot], across: str, limits: Sequence[float
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(numbers) < 1e3 * min(numbers) else (1,)))
             axes.xaxis.set_major_formatter("{x:g}")
             axes.minorticks_off()
+        elif not any(isinstance(dot.x, str) for dot in dots):
+            axes.locator_params(axis="x", nbins=4)  # A learning rate's labels are long.
         for dot in dots:
             x = dot.x
             colour = ORANGE if dot.is_best else BLUE if dot.is_allowed else GREY

@@ -6,6 +6,7 @@ from typing import Any
 from rich.box import SIMPLE_HEAD
 from rich.table import Column, Table
 
+from lmbase.errors import quoted
 from lmbase.figures import FIGURES, standing
 from lmbase.progress import duration
 from lmbase.runs import Run
@@ -87,7 +88,7 @@ def verdicts(metrics: Mapping[str, Any]) -> list[str]:
         system = beside["system_prompt"]
         sentences.append(
             f"The reference is {beside['model']}"
-            + (f", under the system prompt {system!r:.80}." if system else ".")
+            + (f", under the system prompt {quoted(system, 80)}." if system else ".")
         )
     if empty := metrics.get("empty_answers"):
         sentences.append(f"{empty:,} of the model's {figures['stop_rate_rows']:,} answers are empty.")
