@@ -21,6 +21,10 @@ class DataKind(NamedTuple):
 PROMPTS = DataKind("prompts", ())
 COMPLETIONS = DataKind("completions", ("answer",))
 PREFERENCES = DataKind("preference pairs", ("chosen", "rejected"))
+# Every answer has a `label`. A row has one answer, or two if it was a pair: the chosen one is good, the other bad.
+LABELLED = DataKind("labelled completions", ("answer",))
+# Two or more answers, best first, that do not all tie. Each has a `rank`, and all or none of them have a `score`.
+RANKINGS = DataKind("ranked candidates", ())
 
 
 def roles_of(count: int) -> tuple[str, ...]:
@@ -59,6 +63,7 @@ class Answer(NamedTuple):
     sequences: tuple[Tokens, ...]
     label: bool | None = None  # whether it is good
     score: float | None = None  # higher is better
+    rank: int | None = None  # how many of the row's answers are better
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -70,6 +75,7 @@ class Row:
     prompt_key: bytes = b""  # A digest of the prompt before truncation. It does not depend on the answers.
     file: str = ""  # set only if the source has several files
     is_document: bool = False
+    mismatched: tuple[Tokens, ...] = ()  # The prompt with another row's answers. Only a trainer adds them.
 
     @classmethod
     def of(cls, line: int, sequences: Iterable[Tokens]) -> "Row":

@@ -21,6 +21,8 @@ class RowSummary(NamedTuple):
     prompt_key: Hashable
     answers: tuple[Hashable, ...]  # a key for each answer together with its prompt
     lengths: tuple[int, ...]  # of the prompt, of each answer, and of the longest sequence
+    labels: tuple[bool, ...] = ()  # of the answers, if they have any
+    scores: tuple[float, ...] = ()
 
 
 def summarize(row: Row) -> RowSummary:
@@ -28,7 +30,9 @@ def summarize(row: Row) -> RowSummary:
     digests = tuple(map(xxhash.xxh3_64_intdigest, joined))
     lengths = (sum(sequence.count for sequence in answer.sequences) for answer in row.answers)
     longest = max(len(sequence.ids) for sequence in row.sequences)
-    return RowSummary(row, row.prompt_key, digests, (len(row.prompt), *lengths, longest))
+    labels = tuple(answer.label for answer in row.answers if answer.label is not None)
+    scores = tuple(answer.score for answer in row.answers if answer.score is not None)
+    return RowSummary(row, row.prompt_key, digests, (len(row.prompt), *lengths, longest), labels, scores)
 
 
 def summarize_text(place: Placed, example: Example) -> RowSummary:
@@ -44,7 +48,7 @@ def statistics_of(rows: Iterable[RowSummary], held: Sequence[RowSummary] | None,
     all_lengths, held_keys, shared_keys = array("i"), {row.prompt_key for row in held or ()}, set()
     first: dict[Hashable, Placed] = {}
     found: dict[str, Any] = {"unit": unit, "duplicates": [], "contradictions": []}
-    for place, prompt_key, answers, own_lengths in rows:
+    for place, prompt_key, answers, own_lengths, *_ in rows:
         all_lengths.extend(own_lengths)
         if prompt_key in held_keys:
             shared_keys.add(prompt_key)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lmbase.data.records import Record, RowNote
 from lmbase.data.rows import Answer, Row, Tokens, sequences_of
-from lmbase.data.stats import RowSummary
+from lmbase.data.stats import RowSummary, summarize
 
 Numbers = NDArray[np.int64]
 _CANDIDATES, _SLICE_ROWS, _READS_PER_RELEASE = 256, 2**14, 32
@@ -113,10 +113,10 @@ class CachedRows(Sequence[Row]):
         return (key for part in self._slices("prompt_key") for key in part["prompt_key"].to_pylist())
 
     def summaries(self) -> Iterator[RowSummary]:
-        for part in self._slices("line", "file", "prompt_key", "answers", "lengths"):
-            for line, file, prompt_key, answers, lengths in zip(*part.to_pydict().values(), strict=True):
+        for part in self._slices("line", "file", "prompt_key", "answers", "lengths", "labels", "scores"):
+            for line, file, prompt_key, *of_answers in zip(*part.to_pydict().values(), strict=True):
                 place = Record(line, None, self.table.files[file])
-                yield RowSummary(place, prompt_key, tuple(answers), tuple(lengths))
+                yield RowSummary(place, prompt_key, *map(tuple, of_answers))
 
     def distinct(self) -> Self:
         """Each of the rows once and whole, in the order of the source."""
@@ -133,6 +133,10 @@ class CachedRows(Sequence[Row]):
     def added_tokens(self) -> set[int]:
         parts = (pyarrow.compute.list_flatten(part[0]) for part in self.distinct()._slices("added_tokens"))
         return {token for part in parts for token in part.unique().to_pylist()}
+
+
+def summaries_of(rows: Sequence[Row]) -> Iterator[RowSummary]:
+    return rows.summaries() if isinstance(rows, CachedRows) else map(summarize, rows)
 
 
 def among_largest(rows: Sequence[Row], count: int) -> Sequence[Row]:

@@ -47,8 +47,10 @@ INDEX = pa.schema(
         "longest": pa.int32(),  # the tokens of its longest sequence
         "tokens": pa.int32(),  # of all the sequences of a training row
         "unshared": pa.int32(),  # the same, with each shared prefix counted once
-        "answers": pa.list_(pa.uint64()),  # this and `lengths` are those of `RowSummary`
+        "answers": pa.list_(pa.uint64()),  # this and the next three are those of `RowSummary`
         "lengths": pa.list_(pa.int32()),
+        "labels": pa.list_(pa.bool_()),
+        "scores": pa.list_(pa.float64()),
         "added_tokens": pa.list_(pa.int32()),  # those of the tokenizer's added tokens that it has
     }
 )
@@ -112,12 +114,14 @@ class BatchTokenizer:
             "unshared": tokens - shared,
             "answers": summary.answers,
             "lengths": summary.lengths,
+            "labels": summary.labels,
+            "scores": summary.scores,
             "added_tokens": list(set(joined[self._is_added.take(joined, mode="clip")].tolist())),
         }
 
 
 def _details(row: Row) -> dict[str, Any]:
-    answers = [(len(answer.sequences), answer.label, answer.score) for answer in row.answers]
+    answers = [(len(sequences), *rating) for sequences, *rating in row.answers]
     return {"answers": answers, "is_document": row.is_document}
 
 
