@@ -173,6 +173,8 @@ class BPOConfig(PackedOptions, DPOConfig):
     sft_weight: float = _DEFAULTS.sft_weight
     ratio: str = _DEFAULTS.ratio
     simpo_gamma: float = _DEFAULTS.simpo_gamma
+    pairs: str = _DEFAULTS.pairs
+    score_temperature: float | None = None
     kl_budget: float | None = None
     kl_rate: float = _DEFAULTS.kl_rate
     loss_type: list[str] | None = None

@@ -77,6 +77,8 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             self._match_arithmetic(ref_model.requires_grad_(False))
         self.ref_model = ref_model
         self.train_dataset = self._render(train_dataset, "train_dataset")
+        if isinstance(train_dataset, Dataset):
+            self._objective = objective.fitted_to(self.train_dataset)
         self.eval_dataset = self._render(eval_dataset, "eval_dataset")
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -118,7 +120,10 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             keep_start=self.args.truncation_mode == "keep_start",
         )
         table = Table(
-            name, [Record(line, row) for line, row in enumerate(rows_of(dataset), 1)], {}, (BPO.data_kind,)
+            name,
+            [Record(line, row) for line, row in enumerate(rows_of(dataset), 1)],
+            {},
+            (self._objective.data_kind,),
         )
         data_report = render_table(table, renderer, self.args.max_dropped)
         data_report.show()

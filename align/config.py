@@ -46,6 +46,11 @@ class LossConfig(Section):
     """The alpha of `alpha_divergence`."""
     ld_alpha: float | None = Field(default=None, ge=0, le=1)
     """The weight of the tokens by which one answer is longer than the other (LD-DPO)."""
+    pairs: Literal["best_worst", "all"] = "best_worst"
+    """Which of a row's candidates are compared: only the best and the worst, or every two of them."""
+    score_temperature: float | None = Field(default=None, ge=0)
+    """With `pairs: all`, a candidate is preferred to another with probability sigmoid(difference in score / this).
+    0 gives hard labels. Default: half the standard deviation of the scores within a row."""
     kl_budget: float | None = Field(default=None, gt=0)
     """The largest KL from the reference that training should allow, in nats per token of the rows' answers."""
     kl_rate: float = Field(default=1.0, gt=0)
@@ -60,6 +65,8 @@ class LossConfig(Section):
             self._refuse_unused("f_divergence_type", "kl_budget", because="SimPO has no reference")
         else:
             self._refuse_unused("simpo_gamma", because="`ratio` is not simpo")
+        if self.pairs != "all":
+            self._refuse_unused("score_temperature", because="`pairs` is not all")
         if self.kl_budget is None:
             self._refuse_unused("kl_rate", because="there is no `kl_budget`")
         if self.f_divergence_type != "alpha_divergence":
@@ -95,7 +102,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 class TrainConfig(Section):
     learning_rate: float | None = Field(default=None, gt=0)
-    """The peak learning rate. Default: 2e-5 for SFT and 1e-6 for BPO; with LoRA, 2e-4 and 2e-5."""
+    """The peak learning rate. Default: 2e-5 for SFT, and 1e-6 for BPO and KTO; with LoRA, 2e-4 and 2e-5."""
     num_train_epochs: float = Field(default=1.0, gt=0)
     """Passes over the training rows."""
     max_steps: int | None = Field(default=None, gt=0)
@@ -165,8 +172,8 @@ class TrainConfig(Section):
     early_stopping_patience: int | None = Field(default=None, gt=0)
     """Stop after this many evaluations in a row without a new best metric. It also keeps the best step."""
     metric_for_best_model: str | None = None
-    """The held-out metric that decides which step is best: `loss` (the default) or `mean_token_accuracy`, and for
-    BPO also `rewards/accuracies` or `rewards/margins`."""
+    """The held-out metric that decides which step is best: `loss` (the default), `mean_token_accuracy` (SFT and
+    BPO), `rewards/accuracies` (BPO) or `rewards/margins` (BPO and KTO)."""
     save_strategy: Annotated[Literal["no", "steps", "epoch"], MAY_CHANGE] = "steps"
     """When to write checkpoints. Ctrl-C and SIGTERM write one unless this is `no`."""
     save_steps: Annotated[int | None, MAY_CHANGE] = Field(default=None, gt=0)

@@ -4,9 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
+from torch.nn.utils.rnn import pad_sequence
 
 from align.config import LossConfig
 from align.objectives.divergences import DIVERGENCES, matching_scale
@@ -74,21 +77,29 @@ class PairLosses(NamedTuple):
     clipped: Tensor  # [pairs]
 
 
-def pair_losses(config: LossConfig, policy: Sequence[Tensor], reference: Sequence[Tensor]) -> PairLosses:
-    """`policy` and `reference` hold token log-probabilities: chosen, rejected, chosen, rejected, ..."""
-    logps = _totals(policy, config.ld_alpha)
+def pair_losses(
+    config: LossConfig,
+    policy: Sequence[Tensor],
+    reference: Sequence[Tensor],
+    pairs: NDArray[np.int64] | None = None,
+) -> PairLosses:
+    """`policy` and `reference` hold each answer's token log-probabilities.
+
+    `pairs` is [pairs, 2], with the positions of chosen and rejected. By default the answers alternate.
+    """
+    pairs = np.arange(len(policy)).reshape(-1, 2) if pairs is None else pairs
+    counts = np.array([len(tokens) for tokens in policy])
+    at, lengths = to_device(np.stack([pairs, counts[pairs]]), policy[0].device, torch.long)
+    logps = _totals(policy, at, lengths, config.ld_alpha)
     if config.ratio == "simpo":
-        lengths = to_device([len(tokens) for tokens in policy], logps.device, logps.dtype).view(-1, 2)
         rewards = scores = config.beta * logps / lengths
         start = -config.simpo_gamma
     else:
-        log_ratios = logps - _totals(reference, config.ld_alpha)
+        log_ratios = logps - _totals(reference, at, lengths, config.ld_alpha)
         rewards, scores = config.beta * log_ratios, config.beta * _f_prime(log_ratios, config)
         start = 0.0
     margin = scores[:, 0] - scores[:, 1] + start
     loss = _pair_loss(config, margin, start)
-    if config.sft_weight:
-        loss = loss - config.sft_weight * torch.stack([tokens.mean() for tokens in policy[::2]])
     low, high = _margin_bounds(config.divergence, config.min_ratio, config.max_ratio)
     return PairLosses(loss, logps, rewards, (margin < low) | (margin > high))
 
@@ -117,13 +128,13 @@ def _pair_loss(config: LossConfig, margin: Tensor, start: float) -> Tensor:
     )
 
 
-def _totals(logps: Sequence[Tensor], ld_alpha: float | None) -> Tensor:
+def _totals(logps: Sequence[Tensor], pairs: Tensor, lengths: Tensor, ld_alpha: float | None) -> Tensor:
     """[pairs, 2]. LD-DPO weighs the tokens by which one answer is longer than the other by `ld_alpha`."""
+    totals = torch.stack([tokens.sum() for tokens in logps])[pairs]
     if ld_alpha is None:
-        return torch.stack([tokens.sum() for tokens in logps]).view(-1, 2)
-    shared = [min(len(logps[index]), len(logps[index ^ 1])) for index in range(len(logps))]
-    totals = [tokens[:n].sum() + ld_alpha * tokens[n:].sum() for tokens, n in zip(logps, shared, strict=True)]
-    return torch.stack(totals).view(-1, 2)
+        return totals
+    running = pad_sequence(list(logps), batch_first=True).cumsum(1)
+    return running[pairs, lengths.amin(1, keepdim=True) - 1].lerp(totals, ld_alpha)
 
 
 def _f_prime(log_ratio: Tensor, config: LossConfig) -> Tensor:

@@ -47,9 +47,11 @@ class TrainingJob(Job):
         self, recipe: TrainingRecipe, source: ModelSource, data: dict[str, SourceToTokenize], *, limit_eval: bool
     ) -> None:
         """`limit_eval` is as in `render_splits`."""
-        self.recipe, self.setup = recipe, TrainingSetup(recipe, source)
+        self.setup = TrainingSetup(recipe, source)
         self.template = self.setup.template
         self.data = render_splits(data, recipe.data, self.template, recipe.seed, limit_eval=limit_eval)
+        self.setup.fit_to(self.data.train)
+        self.recipe = recipe = self.setup.recipe
         for rows in (self.data.train, self.data.held_out):
             self.setup.check_lengths(rows)
         if recipe.train.eval_kl and not self.data.held_out:
@@ -61,6 +63,7 @@ class TrainingJob(Job):
             raise InputError(f"`lora.fresh` has no effect, because {recipe.model} is not an adapter. Remove it.")
         self._empty_model = preview.empty_model(self.setup)
         self._preview = preview.describe(self.setup, self._empty_model)
+        self._preview["notes"] += self.setup.objective.notes()
         train = recipe.train.model_copy(update={"learning_rate": recipe.learning_rate})
         used = recipe.data.model_copy(
             update={"eval_limit": self.data.eval_limit, "template_date": self.template.day}
@@ -121,7 +124,8 @@ class TrainingJob(Job):
             partial(BeforeAfter, self.recipe, self.data, self.template, trainer.scorer, progress)
         )
         if getattr(self.arguments, "precompute_ref_log_probs", False):
-            LogpCache(trainer.scorer).fill(rows, lambda done: progress("Reference", done, len(rows)))
+            scored = trainer.rows_for_reference()
+            LogpCache(trainer.scorer).fill(scored, lambda done: progress("Reference", done, len(rows)))
         trainer.add_callback(trackers := Trackers(trainer, before_after.before if before_after else {}))
         with trackers.kept_open():
             train = self._train(trainer, checkpoint, folder, progress)

@@ -1,7 +1,7 @@
 """What a training objective declares. The trainer, evaluation, attribution and sweeps know no more of it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from align.config import TrainingRecipe
 from lmbase.data.rows import DataKind, Row
@@ -24,7 +24,7 @@ class Objective:
     """A step's loss is the sum of its rows' losses, divided by the sum of their weights."""
 
     recipe_class: ClassVar[type[TrainingRecipe]]  # Its `loss` section, if it has one, becomes `settings`.
-    data_kind: ClassVar[DataKind]
+    data_kind: DataKind  # The settings may change it.
     description: ClassVar[str]  # for an export's model card
     # The keys of `held_out`, and those among them that `task: evaluate` measures in the same way.
     held_out_metrics: ClassVar[tuple[str, ...]] = ("loss",)
@@ -35,9 +35,19 @@ class Objective:
     needs_reference = False
     kl_budget: float | None = None  # If set, the trainer adds a KL penalty that holds it, at `kl_rate`.
     kl_rate = 1.0
+    needs_baseline = False  # If set, the trainer gives a copy of the objective each step's `baseline`.
+    baseline: "Tensor | None" = None  # See `align.kl_baseline`. Held-out rows have none.
 
     def __init__(self, settings: Any = None) -> None:
         self.settings = settings
+
+    def fitted_to(self, rows: Sequence[Row]) -> Self:
+        """With the settings filled in whose defaults depend on the training rows. The run stores those."""
+        return self
+
+    def notes(self) -> list[str]:
+        """Sentences about such settings, for the terminal."""
+        return []
 
     def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
         """`reference` is empty unless the objective needs one."""
@@ -50,9 +60,13 @@ class Objective:
         """The lower bound of the loss, which KOALA++ needs, or None if there is none."""
         return None
 
-    def token_metrics(self, scores: Sequence["Scores"]) -> dict[str, list["Tensor"]]:
+    def token_metrics(self, rows: Sequence[Row], scores: Sequence["Scores"]) -> dict[str, list["Tensor"]]:
         """More metrics to log, each as the per-token values of some sequences."""
         return {"entropy": [s.entropy for s in scores], "mean_token_accuracy": [s.is_top for s in scores]}
+
+    def derived_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """More metrics to log, which are computed from the means of the others."""
+        return {}
 
     def held_out(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> dict[str, Any]:
         """The metrics of held-out rows. `reference` is from the starting model, and is `logps` before training."""

@@ -7,7 +7,9 @@ from pydantic import model_validator
 
 from align.config import LossConfig, TrainingRecipe
 from align.objectives.base import Logps, Losses, Objective
-from lmbase.data.rows import PREFERENCES, Row
+from align.objectives.rankings import comparisons, default_temperature, ends_of
+from lmbase.data.rows import PREFERENCES, RANKINGS, Row
+from lmbase.errors import InputError
 from lmbase.metrics.intervals import estimate, won
 from lmbase.section import SettingError
 
@@ -21,7 +23,7 @@ class BPORecipe(TrainingRecipe):
     LEARNING_RATES = (1e-6, 2e-5)
 
     loss: LossConfig = LossConfig()
-    """The preference loss. Only `bpo` has this section."""
+    """The settings of the preference loss."""
 
     @model_validator(mode="after")
     def _check_lora(self) -> Self:
@@ -42,11 +44,39 @@ class BPO(Objective):
     def __init__(self, settings: LossConfig) -> None:
         self.settings, self.needs_reference = settings, settings.ratio != "simpo"
         self.kl_budget, self.kl_rate = settings.kl_budget, settings.kl_rate
+        self.data_kind = RANKINGS if settings.pairs == "all" else PREFERENCES
+
+    def fitted_to(self, rows: Sequence[Row]) -> Self:
+        from lmbase.data.cache.rows import summaries_of
+
+        if self.data_kind != RANKINGS:
+            return self
+        default, given = (
+            default_temperature(row.scores for row in summaries_of(rows)),
+            self.settings.score_temperature,
+        )
+        if given is not None and default is None:
+            raise InputError("`score_temperature` has no effect, because no training row has scores. Remove it.")
+        return (
+            type(self)(self.settings.model_copy(update={"score_temperature": default})) if given is None else self
+        )
+
+    def notes(self) -> list[str]:
+        if self.data_kind != RANKINGS:
+            return []
+        temperature = self.settings.score_temperature
+        labels = f"soft labels at a score temperature of {temperature:g}" if temperature else "hard labels"
+        return [f"Every two of a row's candidates are compared, with {labels}"]
 
     def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
-        from align.losses import pair_losses
+        import numpy as np
+        import torch
 
-        pairs = pair_losses(self.settings, logps, reference)
+        from align.losses import pair_losses
+        from lmbase.devices import to_device
+
+        compared = comparisons(rows, self.settings.score_temperature)
+        pairs = pair_losses(self.settings, logps, reference, compared.pairs)
         margins = pairs.rewards[:, 0] - pairs.rewards[:, 1]
         metrics = {
             "rewards/chosen": pairs.rewards[:, 0],
@@ -57,17 +87,22 @@ class BPO(Objective):
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
         }
-        return Losses(pairs.loss, metrics)
+        weights = to_device(np.stack([compared.weights, compared.hard_weights]), margins.device, margins.dtype)
+        loss = _row_sums(pairs.loss * weights[0], compared.counts)
+        if self.settings.sft_weight:
+            loss = loss - self.settings.sft_weight * torch.stack([logps[at].mean() for at in ends_of(rows)[0]])
+        means = _row_sums(torch.stack(list(metrics.values())).detach() * weights[1], compared.counts)
+        return Losses(loss, dict(zip(metrics, means, strict=True)))
 
     def least_loss(self) -> float | None:
         from align.losses import least_loss
 
         return least_loss(self.settings)
 
-    def token_metrics(self, scores: Sequence["Scores"]) -> dict[str, list["Tensor"]]:
-        chosen, rejected = scores[::2], scores[1::2]
+    def token_metrics(self, rows: Sequence[Row], scores: Sequence["Scores"]) -> dict[str, list["Tensor"]]:
+        chosen, rejected = ([scores[at] for at in end] for end in ends_of(rows))
         return {
-            "entropy": [s.entropy for s in (*chosen, *rejected)],
+            "entropy": [s.entropy for s in scores],
             "logits/chosen": [s.mean_logit for s in chosen],
             "logits/rejected": [s.mean_logit for s in rejected],
             "mean_token_accuracy": [s.is_top for s in chosen],
@@ -78,16 +113,24 @@ class BPO(Objective):
 
         loss, logged = self.losses(rows, logps, reference)
         margins, means = logged["rewards/margins"], torch.stack([tokens.mean() for tokens in logps])
+        best, worst = ends_of(rows)
         # Against itself the model ranks no pair, which is not an accuracy of 0.
         has_margins = not self.needs_reference or logps is not reference
         return {
             "loss": loss.mean().item(),
             **(_accuracy("accuracy", margins, rows) if has_margins else {}),
             "margin": margins.mean().item(),
-            **_accuracy("likelihood_accuracy", means[::2] - means[1::2], rows),
-            "chosen_token_logp": torch.cat(list(logps[::2])).mean().item(),
-            "rejected_token_logp": torch.cat(list(logps[1::2])).mean().item(),
+            **_accuracy("likelihood_accuracy", means[best] - means[worst], rows),
+            "chosen_token_logp": torch.cat([logps[at] for at in best]).mean().item(),
+            "rejected_token_logp": torch.cat([logps[at] for at in worst]).mean().item(),
         }
+
+
+def _row_sums(values: "Tensor", counts: list[int]) -> "Tensor":
+    """[..., pairs] to [..., rows]"""
+    import torch
+
+    return torch.stack([own.sum(-1) for own in values.split(counts, -1)], -1)
 
 
 def _accuracy(name: str, gaps: "Tensor", rows: Sequence[Row]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class ForwardPass(NamedTuple):
         logps = [own.logps for own in scores]
         losses, of_objective = self.objective.losses(rows, logps, reference)
         metrics = {"kl": torch.cat(kl), "kl_weight": losses.new_full([1], self.kl_weight)} if kl else {}
-        metrics |= {name: torch.cat(values) for name, values in self.objective.token_metrics(scores).items()}
+        metrics |= {name: torch.cat(own) for name, own in self.objective.token_metrics(rows, scores).items()}
         if kl and self.scorer.model.training:
             by_row = torch.stack([own.sum() for own in kl]).split([len(row.sequences) for row in rows])
             losses = losses + self.kl_weight * self.weight_per_token * torch.stack([own.sum() for own in by_row])

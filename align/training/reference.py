@@ -36,11 +36,19 @@ class Reference:
     def precompute(self, rows: Iterable[Row]) -> None:
         self._cache.fill(rows)
 
+    def prefetch(self, rows: Sequence[Row]) -> None:
+        """Scores the rows together, before `logps` is asked for their answers apart. This is only for speed."""
+        if self._start is not None and not self._bypasses_cache:
+            self.cached_logps(rows)
+
     def logps(self, rows: Sequence[Row]) -> list[Tensor]:
+        return self.compute(rows) if self._bypasses_cache else self.cached_logps(rows)
+
+    @property
+    def _bypasses_cache(self) -> bool:
         # Quantizing magnifies the rounding between two micro-batches, so only the same one gives a margin of zero.
         needs_same_batch = self._halo and (self._halo.scaling == "tensor" or self.is_at_start)
-        is_computed = needs_same_batch or (self.skips_cache and self._start is not None)
-        return self.compute(rows) if is_computed else self.cached_logps(rows)
+        return bool(needs_same_batch or (self.skips_cache and self._start is not None))
 
     def cached_logps(self, rows: Sequence[Row]) -> list[Tensor]:
         return self._cache.logps(rows, self._compute_missing)

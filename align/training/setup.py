@@ -88,6 +88,13 @@ class TrainingSetup:
         if is_same_gpu and self.arguments.token_budget is None:
             self.arguments.token_budget = paths["token_budget"]
 
+    def fit_to(self, rows: Sequence[Row]) -> None:
+        """Fills in the loss's settings whose defaults depend on the training rows."""
+        if (fitted := self.objective.fitted_to(rows)) is not self.objective:
+            self.objective, self.recipe = fitted, self.recipe.model_copy(update={"loss": fitted.settings})
+            for name, value in fitted.settings if isinstance(self.arguments, BPOConfig) else ():
+                setattr(self.arguments, name, value)
+
     def check_lengths(self, rows: Sequence[Row]) -> None:
         lengths = (len(sequence.ids) for sequence in sequences_of(among_largest(rows, 1)))
         longest, limit = max(lengths, default=0), self._context
@@ -158,5 +165,6 @@ class TrainingSetup:
             processing_class=self.template.tokenizer,
         )
         trainer.optimizer_cls_and_kwargs = self._optimizer
+        trainer.max_length = min(self.recipe.data.max_length, self._context or self.recipe.data.max_length)
         trainer.remove_callback(PrinterCallback)
         return trainer

@@ -8,7 +8,8 @@ where the splits fall, and a step that runs out of memory can be tried again in 
 import heapq
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
+from align.kl_baseline import MismatchedRows, summed_log_ratio, with_mismatched
 from align.objectives.base import Objective
 from align.optimizers.hook import OptimizerHook, check_combination
 from align.optimizers.stability import gradient_norm
@@ -77,6 +79,7 @@ class PackedTrainer(TrainerBridge):
     parallel: ParallelStrategy
     ref_model: Any = None  # Without one, the reference is the policy at its start.
     probes_memory = True  # Off where the same model has just been trained on similar rows.
+    max_length: int | None = None  # of a mismatched sequence
 
     def __init__(self, model: Any, args: Any, *, objective: Objective, **kwargs: Any) -> None:
         self._objective, self.parallel = objective, strategy_for(args)
@@ -125,10 +128,22 @@ class PackedTrainer(TrainerBridge):
             scorer = self._make_scorer(model, Workload(), partial(shard, model=model, args=args))
         reference = Reference(scorer, self._halo_config, is_policy=model is None)
         if args.precomputes_reference:
-            reference.precompute(chain(self.train_dataset, all_rows(self.eval_dataset)))
+            reference.precompute(chain(self.rows_for_reference(), all_rows(self.eval_dataset)))
         if not args.precomputes_reference or (model is not None and not args.fsdp):
             reference.keep_weights()
         return reference
+
+    def rows_for_reference(self) -> Iterator[Row]:
+        """The training rows, with every sequence that the reference will be asked for."""
+        return map(with_mismatched, self._training_rows())
+
+    def _training_rows(self) -> Sequence[Row]:
+        rows: Sequence[Row] = self.train_dataset
+        return MismatchedRows(rows, self.args.seed, self.max_length) if self._objective.needs_baseline else rows
+
+    def get_train_dataloader(self) -> Any:
+        with patched(self, train_dataset=self._training_rows()):
+            return super().get_train_dataloader()
 
     def _make_scorer(self, model: Any, workload: Workload, shard: Callable[[nn.Module], None]) -> Scorer:
         args = self.args
@@ -212,6 +227,17 @@ class PackedTrainer(TrainerBridge):
         kl_weight = self._saved.values.get("kl_weight", 0.0)
         return ForwardPass(self._objective, self.scorer, self.reference, kl_weight, per_token, self._router_weight)
 
+    def _at_baseline(self, rows: list[Row]) -> Objective:
+        """The objective for the step of these rows. Every process must call it."""
+        if not (self._objective.needs_baseline and (reference := self.reference)):
+            return self._objective
+        objective, total = copy(self._objective), torch.zeros((), device=self.args.device)
+        if not (reference.is_at_start and reference.is_policy):
+            own = summed_log_ratio(self.parallel.own_rows(rows, self.scorer), self.scorer, reference)
+            total = self.accelerator.reduce(own, "sum")
+        objective.baseline = (total / sum(len(row.mismatched) for row in rows)).clamp(min=0)
+        return objective
+
     def get_batch_samples(self, batches: Iterator[Batch], count: int, device: Any) -> tuple[list[Batch], int]:
         """Moves all of a step's rows into its last batch, so that they can be packed together."""
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
@@ -282,7 +308,7 @@ class PackedTrainer(TrainerBridge):
 
     def _passes(self, rows: list[Row], weight: int) -> _Step | None:
         """None if a process ran out of memory. The host waits for the device once, at the end."""
-        forward, metrics, device = self._forward_pass(rows), MetricAccumulator(), self.args.device
+        metrics, device = MetricAccumulator(), self.args.device
         total, scored, losses = torch.zeros((), device=device), [], []
 
         def accumulate(group: list[Row]) -> None:
@@ -295,6 +321,7 @@ class PackedTrainer(TrainerBridge):
                 losses.append(own.detach())
 
         with self.scorer.engaged(), cached_quantized_weights(self.model):
+            forward = self._forward_pass(rows)._replace(objective=self._at_baseline(rows))
             for group in self._hook.groups(rows):
                 fitted = self._fits(partial(accumulate, group), self.parallel.own_rows(group, self.scorer))
                 if not self.parallel.average_gradients(self.model, has_failed=not fitted):
@@ -332,14 +359,18 @@ class PackedTrainer(TrainerBridge):
                 total += self.accelerator.gather(loss[None]).mean().item()
                 weight, count = weight + self._weight(batch["rows"]), count + len(batch["rows"])
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-            means = {"loss": total / weight, **self._accumulator.means(), "num_tokens": self._tokens}
+            means = {"loss": total / weight, **self._means(), "num_tokens": self._tokens}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=count)
+
+    def _means(self) -> dict[str, float]:
+        means = self._accumulator.means()
+        return means | self._objective.derived_metrics(means)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs:
             stability = self._hook.metrics(self.get_total_train_batch_size(self.args))
-            logs |= self._accumulator.means() | stability | {"num_tokens": self._tokens}
+            logs |= self._means() | stability | {"num_tokens": self._tokens}
             self._accumulator = MetricAccumulator()
         super().log(logs, start_time)
 

@@ -8,7 +8,9 @@ from torch.nn.functional import softplus
 
 from align.config import LossConfig
 from align.losses import pair_losses
+from align.objectives.bpo import BPO
 from align.objectives.divergences import DIVERGENCES
+from lmbase.data.rows import Answer, Row
 from lmbase.errors import InputError
 from trimtab import bregman_loss
 
@@ -106,9 +108,10 @@ def test_an_unknown_or_concave_divergence_is_refused(options):
 def test_simpo_compares_mean_token_logps_and_the_sft_term_adds_the_chosen_ones():
     policy = [torch.tensor([-1.0, -3.0]), torch.tensor([-2.0, -4.0, -3.0])]
     config = LossConfig(divergence="logistic", ratio="simpo", beta=2, simpo_gamma=0.5, sft_weight=0.25)
-    pairs = pair_losses(config, policy, [])
-    assert pairs.rewards.tolist() == [[-4, -6]]
-    assert pairs.loss.item() == pytest.approx(math.log1p(math.exp(-1.5)) + 0.25 * 2)
+    assert pair_losses(config, policy, []).rewards.tolist() == [[-4, -6]]
+    assert BPO(config).losses([Row(1, (Answer(()), Answer(())))], policy, []).rows.item() == pytest.approx(
+        math.log1p(math.exp(-1.5)) + 0.25 * 2
+    )
 
 
 @given(lams, st.floats(0, 4))

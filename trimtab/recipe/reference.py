@@ -5,7 +5,7 @@ python -m trimtab.recipe.reference docs
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -43,15 +43,22 @@ def pages() -> dict[str, str]:
 def _markdown() -> str:
     text, classes, described = _INTRODUCTION, recipe_classes(), set[type[Section]]()
     for names in (list(OBJECTIVES), *([name] for name in TASKS)):
-        fields = {key: field for name in names for key, field in keys_of(classes[name])}
-        text += "\n## " + " and ".join(f"`{name}`" for name in names) + "\n"
-        text += _table({key[0]: field for key, field in fields.items() if len(key) == 1})
-        for key, field in fields.items():
+        fields = [(key, field, name) for name in names for key, field in keys_of(classes[name])]
+        text += "\n## " + _listed(names) + "\n"
+        text += _table({key[0]: field for key, field, _ in fields if len(key) == 1})
+        for key, field, name in fields:
             if (section := section_in(field)) and section not in described:
                 described.add(section)
                 dotted = ".".join(key)
-                text += f"\n### {_TITLES.get(dotted, f'`{dotted}`')}\n{_table(section.model_fields)}"
+                differs = any(section_in(other) != section for same, other, _ in fields if same == key)
+                title = _TITLES.get(dotted, f"`{dotted}`" + f" of `{name}`" * differs)
+                text += f"\n### {title}\n{_table(section.model_fields)}"
     return text
+
+
+def _listed(names: Sequence[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _table(fields: Mapping[str, FieldInfo]) -> str:
