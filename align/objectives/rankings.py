@@ -43,7 +43,8 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
         weights.append(labels[compared] / labels.sum())
         hard_weights.append(is_better[compared] / is_better.sum())
         start += len(ranks)
-    return Comparisons(*map(np.concatenate, (pairs, weights, hard_weights)), list(map(len, pairs)))
+    counts = list(map(len, pairs))
+    return Comparisons(np.concatenate(pairs), np.concatenate(weights), np.concatenate(hard_weights), counts)
 
 
 def ranks_of(row: Row) -> list[int]:

@@ -309,7 +309,7 @@ class PackedTrainer(TrainerBridge):
     def _passes(self, rows: list[Row], weight: int) -> _Step | None:
         """None if a process ran out of memory. The host waits for the device once, at the end."""
         metrics, device = MetricAccumulator(), self.args.device
-        total, scored, losses = torch.zeros((), device=device), [], []
+        total, scored, losses = torch.zeros((), device=device), list[Row](), list[Tensor]()
 
         def accumulate(group: list[Row]) -> None:
             for batch, counts in self.parallel.micro_batches(group, self.scorer):

@@ -1,0 +1,224 @@
+"""The true reward and the entropy that each way of learning from feedback reaches at equal KL from the reference.
+
+    python -m benchmarks.reward_against_kl REVIEWS.jsonl [MORE.jsonl ...] --output runs/reward-against-kl
+
+A small model continues the first words of reviews, and the true reward is a sentiment classifier's probability of
+"positive". The feedback sees that reward plus Gumbel noise, so every two candidates are ranked by the
+Bradley-Terry model. For one seed, all methods get the same candidates and the same noise. Finished curves are kept
+in `--output`.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from scipy import stats
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+
+from align.objectives.table import OBJECTIVES
+from align.training.setup import TrainingSetup
+from lmbase.data.rows import LABELLED, PREFERENCES, Answer, Row, Tokens
+from lmbase.generation import Sampler
+from lmbase.models.hub import locate_model
+from lmbase.scoring.divergence import predictions
+from lmbase.scoring.sampling import GenerationRequest
+from lmbase.scoring.scorer import Scorer
+
+MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PROMPT_WORDS, ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 3, 8, 4, 8, 256
+NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
+LEARNING_RATE, MEASURED_STEPS, COMPARED_KLS = 1e-3, (12, 24, 40, 60), (1, 2, 4)
+METHODS = {
+    "SBA, lam -0.5": ("bpo", {}),
+    "All pairs, hard labels": ("bpo", {"pairs": "all", "score_temperature": 0.0}),
+    "All pairs, soft labels": ("bpo", {"pairs": "all"}),
+    "DPO": ("bpo", {"divergence": "logistic"}),
+    "SBA, lam 0": ("bpo", {"lam": 0.0}),
+    "SBA, lam 1": ("bpo", {"lam": 1.0}),
+    "KTO": ("kto", {}),
+}
+BASELINE = next(iter(METHODS))  # best against worst, with the default loss
+
+
+def set_up(task, loss, seed, scratch):
+    batch = PROMPTS_PER_STEP * (CANDIDATES if task == "kto" else 1)
+    train = {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "save_strategy": "no"}
+    recipe = {"task": task, "model": MODEL, "loss": loss, "seed": seed, "output": scratch, "lora": {"r": 16}}
+    recipe |= {"data": {"train": "unused"}, "train": train | {"per_device_train_batch_size": batch}}
+    return TrainingSetup(OBJECTIVES[task].recipe_class.model_validate(recipe), locate_model(MODEL))
+
+
+@cache
+def classifier():
+    return AutoTokenizer.from_pretrained(CLASSIFIER), AutoModelForSequenceClassification.from_pretrained(
+        CLASSIFIER
+    )
+
+
+@torch.no_grad()
+def rewards_of(texts):
+    tokenizer, model = classifier()
+    batches = (
+        tokenizer(texts[at : at + 64], padding=True, return_tensors="pt") for at in range(0, len(texts), 64)
+    )
+    return torch.cat(
+        [model(**batch).logits.softmax(-1)[:, model.config.label2id["POSITIVE"]] for batch in batches]
+    )
+
+
+def sample(sampler, prompts, seed):
+    """One continuation of each prompt from the whole distribution, and its true reward."""
+    seeds, tokenizer = np.random.default_rng(seed).integers(2**60, size=len(prompts)), sampler.template.tokenizer
+    requests = [
+        GenerationRequest(ids, int(own), uses_config=False) for ids, own in zip(prompts, seeds, strict=True)
+    ]
+    found, sequences = dict(sampler.as_completed(requests, ANSWER_TOKENS, 1.0)), []
+    for at, prompt in enumerate(prompts):
+        ids = np.array([*prompt, *found[at].ids, *found[at].stop], np.int32)
+        sequences.append(Tokens(ids, np.arange(len(ids)) >= len(prompt)))
+    return sequences, rewards_of([tokenizer.decode(s.ids, skip_special_tokens=True) for s in sequences]).numpy()
+
+
+def feedback(kind, sequences, scores):
+    """The rows that a file of this kind of feedback would give. `scores` is [prompts, candidates]."""
+    if kind == LABELLED:
+        labels = (scores > np.median(scores)).ravel().tolist()
+        return [Row(0, (Answer((s,), label),)) for s, label in zip(sequences, labels, strict=True)]
+    remaining, rows = iter(sequences), []
+    for own in scores.tolist():
+        ordered = sorted(zip(own, islice(remaining, CANDIDATES), strict=True), key=lambda pair: -pair[0])
+        answers = tuple(Answer((sequence,), None, score, rank) for rank, (score, sequence) in enumerate(ordered))
+        rows.append(Row(0, (answers[0], answers[-1]) if kind == PREFERENCES else answers))
+    return rows
+
+
+class Experiment:
+    """What the methods share for one seed."""
+
+    def __init__(self, openings, seed, scratch):
+        self.seed, self.scratch, setup = seed, scratch, set_up("bpo", {}, seed, scratch)
+        count = MEASURED_STEPS[-1] * PROMPTS_PER_STEP
+        chosen = random.Random(seed).sample(openings, TEST_PROMPTS + count)
+        prompts = [np.array(setup.template.tokenizer.encode(text), np.int32) for text in chosen]
+        self.template, self.test_prompts = setup.template, prompts[:TEST_PROMPTS]
+        self.reference = Scorer(setup.load([Row.of(0, [Tokens(prompts[0], prompts[0] > 0)])]))
+        repeated = [prompt for prompt in prompts[TEST_PROMPTS:] for _ in range(CANDIDATES)]
+        self.candidates, rewards = sample(Sampler(self.reference, self.template), repeated, [seed, 0])
+        noise = np.random.default_rng([seed, 1]).gumbel(0, NOISE, len(rewards))
+        self.scores = (rewards + noise).reshape(count, CANDIDATES)
+        self.start = self.measure(self.reference)
+
+    def measure(self, scorer):
+        """KL per answer and entropy per token are exact at each position of the samples."""
+        sequences, rewards = sample(Sampler(scorer, self.template), self.test_prompts, [self.seed, 2])
+        rows, kls, entropies = [Row.of(0, [sequence]) for sequence in sequences[: TEST_PROMPTS // 2]], [], []
+        with torch.no_grad():
+            states = (torch.cat([own.states for [own] in predictions(s, rows)]) for s in (scorer, self.reference))
+            for pair in zip(*(own.split(128) for own in states), strict=True):
+                ours, theirs = (self.reference.model.get_output_embeddings()(own).log_softmax(-1) for own in pair)
+                kls.append((ours.exp() * (ours - theirs)).sum(-1))
+                entropies.append(-(ours.exp() * ours).sum(-1))
+        kl, entropy = torch.cat(kls).sum().item() / len(rows), torch.cat(entropies).mean().item()
+        return {"kl": max(kl, 0), "reward": rewards.mean().item(), "entropy": entropy}
+
+    def curve(self, task, loss):
+        setup, points, experiment = set_up(task, loss, self.seed, self.scratch), [self.start], self
+        rows = feedback(setup.objective.data_kind, self.candidates, self.scores)
+        setup.fit_to(rows)
+        trainer = setup.trainer(setup.load(rows), rows)
+
+        class Measuring(TrainerCallback):
+            def on_step_end(self, args, state, control, **kwargs):
+                if state.global_step in MEASURED_STEPS:
+                    points.append(experiment.measure(trainer.scorer))
+
+        trainer.add_callback(Measuring())
+        trainer.train()
+        return points
+
+
+def at_kl(points, name, kl):
+    """Where the curve first reaches this KL. Near the start, reward is linear in the square root of the KL."""
+    stop = next((at for at, point in enumerate(points) if point["kl"] >= kl), None)
+    around = points[stop - 1 : stop + 1] if stop else []
+    return np.interp(kl**0.5, [p["kl"] ** 0.5 for p in around], [p[name] for p in around]) if around else np.nan
+
+
+def with_interval(values):
+    reach = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{np.mean(values):+.3f} ± {reach:.3f}"
+
+
+def show(curves):
+    """Means over the seeds, and the paired difference from the baseline with its 95% interval."""
+    for name in ("reward", "entropy"):
+        found = {
+            method: np.array([[at_kl(points, name, kl) for kl in COMPARED_KLS] for points in own])
+            for method, own in curves.items()
+        }
+        start = np.mean([points[0][name] for points in curves[BASELINE]])
+        print(
+            f"\n{name} (at first {start:.3f}) at KL {COMPARED_KLS}, then minus {BASELINE} at each, and on average"
+        )
+        for method, values in found.items():
+            gaps = values - found[BASELINE]
+            cells = [*(f"{mean:.3f}" for mean in values.mean(0)), *map(with_interval, [*gaps.T, gaps.mean(1)])]
+            print(f"{method:<24}", *cells, sep=" | ")
+
+
+def plot(curves, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    for axes, name, label in zip(
+        figure.subplots(1, 2), ("reward", "entropy"), ("True reward", "Entropy per token"), strict=True
+    ):
+        for number, (method, own) in enumerate(curves.items()):
+            kls, values = (np.array([[point[key] for point in points] for points in own]) for key in ("kl", name))
+            axes.plot(kls.mean(0), values.mean(0), "o-", color=f"C{number}", label=method, markersize=4)
+            axes.scatter(kls, values, 6, f"C{number}", alpha=0.3, linewidths=0)
+        axes.set(xlabel="KL from the reference, per answer", ylabel=label)
+        axes.grid(alpha=0.3)
+    figure.axes[0].legend(fontsize=8)
+    figure.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("reviews", type=Path, nargs="+", help="JSONL with a review in `input`")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--output", type=Path, default=Path("runs/reward-against-kl"))
+    options = parser.parse_args()
+
+    lines = (line for path in options.reviews for line in path.read_text(encoding="utf-8").splitlines())
+    openings = sorted({" ".join(json.loads(line)["input"].split()[:PROMPT_WORDS]) for line in lines})
+    options.output.mkdir(parents=True, exist_ok=True)
+    curves = {method: [] for method in dict.fromkeys([BASELINE, *options.only])}
+    for seed in options.seeds:
+        with tempfile.TemporaryDirectory() as scratch:
+            experiment = None
+            for method, own in curves.items():
+                if not (path := options.output / f"{method}, seed {seed}.json").exists():
+                    experiment = experiment or Experiment(openings, seed, scratch)
+                    path.write_text(json.dumps(experiment.curve(*METHODS[method])))
+                own.append(json.loads(path.read_text()))
+                print(
+                    method,
+                    seed,
+                    *("KL {kl:.2f}: {reward:.3f}".format(**point) for point in own[-1]),
+                    sep=", ",
+                    flush=True,
+                )
+    show(curves)
+    plot(curves, options.output / "reward-against-kl.png")
+
+
+if __name__ == "__main__":
+    main()
