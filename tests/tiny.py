@@ -20,6 +20,19 @@ PAIRS = [
     }
     for index, word in enumerate(WORDS)
 ]
+# Good answers start alike, so a prompt with another row's answer becomes likelier too, and KTO's baseline is not 0.
+THUMBS = [
+    {"prompt": pair["prompt"], "completion": pair["chosen" if index % 4 else "rejected"], "label": index % 4 > 0}
+    for index, pair in enumerate(PAIRS)
+]
+RATED = [
+    {
+        "prompt": pair["prompt"],
+        "candidates": [" Maybe later.", pair["chosen"], pair["rejected"], " Ask the cats."],
+        "scores": [4, 9, 1, 4 + index % 2],
+    }
+    for index, pair in enumerate(PAIRS)
+]
 # Three kinds of answer, each of which a fine-tune learns from the rows that have it.
 ANSWERS = {"glad": "Gladly, I can help.", "curt": "No, never.", "food": "bread salt fish tea"}
 LESSONS = [

@@ -16,14 +16,11 @@ from lmbase.data.messages import Text
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Answer, Row
 from lmbase.data.templates import Template
+from tests import tiny
 from tests.test_align.test_bpo import COMMON, lora
 from tests.tiny import PAIRS, GradientSpy, distance, make_tokenizer
 
-# Good answers start alike, so a prompt with another row's answer becomes likelier too, and the baseline is not 0.
-THUMBS = [
-    {"prompt": pair["prompt"], "completion": pair["chosen" if index % 4 else "rejected"], "label": index % 4 > 0}
-    for index, pair in enumerate(PAIRS[:8])
-]
+THUMBS = tiny.THUMBS[:8]
 ONE_STEP = COMMON | {"per_device_train_batch_size": len(THUMBS), "learning_rate": 0.5}
 
 

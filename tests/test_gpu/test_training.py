@@ -14,6 +14,7 @@ from tests import tiny
 from tests.test_align.test_bpo import lora
 from tests.test_align.test_halo import COMPLETIONS
 from tests.test_gpu.card import ATTENTION, DEVICE, IS_CUDA, PRECISION, needs_cuda
+from tests.test_trimtab.test_feedback_runs import FEEDBACK, with_feedback
 from tests.test_trimtab.test_run import log_of
 
 FULL = {"lora": None, "train.learning_rate": 1e-3}
@@ -45,6 +46,16 @@ def test_training_learns_and_its_model_exports_and_chats(recipe, command, way):
     for arguments in (["export", "run", "--to", "out"], ["chat", "run", "--max-new-tokens", "3"]):
         status, _, err = command(*arguments, stdin="tea\n")
         assert status == 0, err
+
+
+@pytest.mark.parametrize("way", cases("lora", "qlora", "int8"))
+@pytest.mark.parametrize("feedback", FEEDBACK)
+def test_thumbs_and_rankings_train_as_on_a_cpu(recipe, feedback, way):
+    recipe = with_feedback(recipe, feedback)
+    run, on_cpu = (trimtab.run(recipe, own) for own in (WAYS[way], {"train.use_cpu": True, "output": "cpu"}))
+    fall, expected = (own.metrics["before"]["loss"] - own.metrics["eval"]["loss"] for own in (run, on_cpu))
+    assert fall == pytest.approx(expected, rel=0.3)
+    assert torch.device(run.record["paths"]["device"]).type == DEVICE.type
 
 
 @pytest.mark.parametrize("way", cases("lora", "qlora", "full", "int8"))

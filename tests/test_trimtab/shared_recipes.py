@@ -31,7 +31,12 @@ FIRST = {
     "train.early_stopping_patience": 5,
     "train.extra": {"metric_for_best_model": "num_tokens", "greater_is_better": False},
 }
+KTO = {"task": "kto", "data.train": "thumbs.jsonl", "loss.undesirable_weight": 0.1}
+RANKINGS = {"loss.pairs": "all", "data.train": "rated.jsonl"}
 CASES = {
+    "kto-ddp": KTO,
+    "kto-fsdp": KTO | LORA | FSDP,
+    "bpo-fsdp-rankings": RANKINGS | FSDP,
     "sft-ddp": {"task": "sft", "train.stability_groups": 2},
     "bpo-ddp": {"train.activation_checkpointing": True},
     "bpo-ddp-budget": LORA | {"loss.kl_budget": 1e-5},
@@ -86,7 +91,8 @@ def train(root, case, output):
         return batches
 
     with patch.object(TrainingSetup, "trainer", spied), patch.object(ParallelStrategy, "micro_batches", counted):
-        trimtab.run(recipe(root, output), CASES[case] | {"model": str(root / CASES[case].get("model", "model"))})
+        paths = {key: str(root / CASES[case][key]) for key in ("model", "data.train") if key in CASES[case]}
+        trimtab.run(recipe(root, output), CASES[case] | paths)
     return {"gradients": spy.gradients, "passes": processes.gather(passes)}
 
 
@@ -118,6 +124,9 @@ def lay_out(root):
         tiny.make_tokenizer().save_pretrained(root / name)
     long = {"prompt": "Tell me about" + " rain and wind" * 12, "chosen": " Gladly.", "rejected": " No."}
     tiny.write_jsonl(root / "pairs.jsonl", [*tiny.PAIRS, long])
+    thumb = {"prompt": long["prompt"], "completion": long["chosen"], "label": True}
+    tiny.write_jsonl(root / "thumbs.jsonl", [*tiny.THUMBS, thumb])
+    tiny.write_jsonl(root / "rated.jsonl", [*tiny.RATED, tiny.RATED[0] | {"prompt": long["prompt"]}])
     tiny.write_jsonl(root / "held.jsonl", [pair | {"prompt": "So?" + pair["prompt"]} for pair in tiny.PAIRS[:3]])
     tiny.write_jsonl(root / "lessons.jsonl", tiny.LESSONS)
     (root / "killed.yaml").write_text(json.dumps(recipe(root, root / "killed", 2)))
