@@ -11,6 +11,7 @@ in `--output`.
 import argparse
 import json
 import random
+import re
 import tempfile
 from functools import cache
 from itertools import islice
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 from scipy import stats
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers.pytorch_utils import Conv1D
 
 from align.objectives.table import OBJECTIVES
 from align.training.setup import TrainingSetup
@@ -29,11 +31,13 @@ from lmbase.models.hub import locate_model
 from lmbase.scoring.divergence import predictions
 from lmbase.scoring.sampling import GenerationRequest
 from lmbase.scoring.scorer import Scorer
+from quant import floats
 
 MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PROMPT_WORDS, ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 3, 8, 4, 8, 256
+OPENING = re.compile(r"(?:[A-Za-z']+ ){1,4}?(?:was|is|were|are)\b")  # such as "The food was"
+ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 4, 4, 8, 128
 NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
-LEARNING_RATE, MEASURED_STEPS, COMPARED_KLS = 1e-3, (12, 24, 40, 60), (1, 2, 4)
+LEARNING_RATE, MEASURED_STEPS, COMPARED_KLS = 3e-4, (15, 35, 60), (0.5, 1, 2)
 METHODS = {
     "SBA, lam -0.5": ("bpo", {}),
     "All pairs, hard labels": ("bpo", {"pairs": "all", "score_temperature": 0.0}),
@@ -54,11 +58,19 @@ def set_up(task, loss, seed, scratch):
     return TrainingSetup(OBJECTIVES[task].recipe_class.model_validate(recipe), locate_model(MODEL))
 
 
+def use_faster_products():
+    """The scorer multiplies `nn.Linear` through oneDNN where that is faster. Here GPT-2's `Conv1D` does so too."""
+
+    def forward(layer, x):
+        return (floats.linear(x.flatten(0, -2), layer.weight.T) + layer.bias).view(*x.shape[:-1], -1)
+
+    Conv1D.forward, floats.SWITCH.product = forward, floats.linear
+
+
 @cache
 def classifier():
-    return AutoTokenizer.from_pretrained(CLASSIFIER), AutoModelForSequenceClassification.from_pretrained(
-        CLASSIFIER
-    )
+    floats.serve(model := AutoModelForSequenceClassification.from_pretrained(CLASSIFIER))
+    return AutoTokenizer.from_pretrained(CLASSIFIER), model
 
 
 @torch.no_grad()
@@ -104,7 +116,8 @@ class Experiment:
     def __init__(self, openings, seed, scratch):
         self.seed, self.scratch, setup = seed, scratch, set_up("bpo", {}, seed, scratch)
         count = MEASURED_STEPS[-1] * PROMPTS_PER_STEP
-        chosen = random.Random(seed).sample(openings, TEST_PROMPTS + count)
+        shuffled = (generator := random.Random(seed)).sample(openings, len(openings))
+        chosen = shuffled[:TEST_PROMPTS] + generator.choices(shuffled[TEST_PROMPTS:], k=count)
         prompts = [np.array(setup.template.tokenizer.encode(text), np.int32) for text in chosen]
         self.template, self.test_prompts = setup.template, prompts[:TEST_PROMPTS]
         self.reference = Scorer(setup.load([Row.of(0, [Tokens(prompts[0], prompts[0] > 0)])]))
@@ -116,8 +129,9 @@ class Experiment:
 
     def measure(self, scorer):
         """KL per answer and entropy per token are exact at each position of the samples."""
-        sequences, rewards = sample(Sampler(scorer, self.template), self.test_prompts, [self.seed, 2])
-        rows, kls, entropies = [Row.of(0, [sequence]) for sequence in sequences[: TEST_PROMPTS // 2]], [], []
+        prompts = [prompt for prompt in self.test_prompts for _ in range(CANDIDATES)]
+        sequences, rewards = sample(Sampler(scorer, self.template), prompts, [self.seed, 2])
+        rows, kls, entropies = [Row.of(0, [sequence]) for sequence in sequences[::CANDIDATES]], [], []
         with torch.no_grad():
             states = (torch.cat([own.states for [own] in predictions(s, rows)]) for s in (scorer, self.reference))
             for pair in zip(*(own.split(128) for own in states), strict=True):
@@ -198,7 +212,8 @@ def main():
     options = parser.parse_args()
 
     lines = (line for path in options.reviews for line in path.read_text(encoding="utf-8").splitlines())
-    openings = sorted({" ".join(json.loads(line)["input"].split()[:PROMPT_WORDS]) for line in lines})
+    openings = sorted({found[0] for line in lines if (found := OPENING.match(json.loads(line)["input"]))})
+    use_faster_products()
     options.output.mkdir(parents=True, exist_ok=True)
     curves = {method: [] for method in dict.fromkeys([BASELINE, *options.only])}
     for seed in options.seeds:

@@ -20,7 +20,7 @@ PAIRS = [
     }
     for index, word in enumerate(WORDS)
 ]
-# Good answers start alike, so a prompt with another row's answer becomes likelier too, and KTO's baseline is not 0.
+# Good answers start alike, so they become likelier after any prompt, and KTO's baseline is not 0.
 THUMBS = [
     {"prompt": pair["prompt"], "completion": pair["chosen" if index % 4 else "rejected"], "label": index % 4 > 0}
     for index, pair in enumerate(PAIRS)
