@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from attribution.config import AttributionRecipe
-from attribution.corpus import Corpus, columns_in, net_scores, plain_text, read_corpus
+from attribution.corpus import Corpus, columns_in, plain_text, read_corpus
 from attribution.embedder import constant_scores
 from attribution.explained import finished_run
 from attribution.index.queries import Queries, Query, QueryReader
@@ -21,7 +21,7 @@ from attribution.labels.lds import pool
 from attribution.methods.base import load_embedder
 from lmbase.data.formats.writers import copy_rows, file_name
 from lmbase.data.records import field_key
-from lmbase.data.rows import COMPLETIONS, PREFERENCES
+from lmbase.data.rows import LABELLED
 from lmbase.data.sources import read, stamp_of
 from lmbase.errors import InputError, suggest
 from lmbase.models.hub import ModelSource, locate_model
@@ -65,8 +65,8 @@ class Attributor:
         return str(self._run.metrics["verdict"])
 
     def scores(self, queries: Queries) -> Scores:
-        """Returns [queries, rows]. A pair scores chosen minus rejected. A dropped or held-out row scores 0."""
-        return np.stack([net_scores(scores) for _, scores in self._each(queries)])
+        """Returns [queries, rows]. A rejected or bad answer counts negatively. A row that is left out scores 0."""
+        return np.stack([self._index.row_scores(scores) for _, scores in self._each(queries)])
 
     def group_scores(self, queries: Queries, groups: Sequence[Sequence[int]]) -> Scores:
         """Returns [queries, groups], where each group is a list of row numbers.
@@ -76,7 +76,7 @@ class Attributor:
         members = [self._members(group) for group in groups]
         if len(set(map(len, groups))) > 1 and self._embedder.sharpness is not None:
             log.warning("The groups differ in size, but a group's score is a weighted mean, which ignores size")
-        rows = (torch.from_numpy(net_scores(scores)) for _, scores in self._each(queries))
+        rows = (torch.from_numpy(self._index.row_scores(scores)) for _, scores in self._each(queries))
         pooled = [[pool(row[group], self._embedder.sharpness) for group in members] for row in rows]
         return np.array(pooled, np.float32)
 
@@ -89,7 +89,7 @@ class Attributor:
         column = None if by is None else self._column(by)
         explanations = []
         for query, sides in self._each(queries):
-            scores = net_scores(sides)[self._index.is_indexed]
+            scores = self._index.row_scores(sides)[self._index.is_indexed]
             explanation = plain_text(query.example).as_json() | {"generated": query.is_generated}
             for name, sign in (("most", 1), ("least", -1)):
                 explanation[name] = self._index.top_rows(sides, self._index.is_indexed, top, sign)
@@ -105,7 +105,7 @@ class Attributor:
         # Among rows of equal rank, the one with the highest z-score for its query comes first.
         best, is_tied = np.full(len(numbers), np.inf), False
         for _, sides in self._each(queries):
-            scores = net_scores(sides)[numbers]
+            scores = self._index.row_scores(sides)[numbers]
             top = top_indices(scores, count)
             top = top[: np.argmin(np.append(scores[top] != 0, False))]  # With TF-IDF, the rest tie at 0.
             is_tied |= bool(len(top)) and (scores >= scores[top[-1]]).sum() > len(top)
@@ -120,10 +120,13 @@ class Attributor:
     def rows(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         """Returns the `row`, `file`, `line`, `prompt` and `completion` of each of these rows.
 
-        For a pair, `completion` is the chosen answer. Dropped and held-out rows are skipped.
+        Of several answers, `completion` is the best. A labelled one also has its `side`, `good` or `bad`. Dropped
+        and held-out rows are skipped.
         """
+        is_labelled = self._index.weighting.kind == LABELLED
         return [
-            {"row": row.number, "file": row.file, "line": row.line} | row.texts[0].as_json()
+            {"row": row.number, "file": row.file, "line": row.line}
+            | (self._index.side(row, 0) if is_labelled else row.texts[0].as_json())
             for row in self._index.rows(self._members(rows).tolist())
         ]
 
@@ -149,8 +152,7 @@ class Attributor:
         config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
         model = self._locate_model() if self._recipe.reads_gradients else None
         columns = columns_in(read(config.train, 1)[0], config.columns)
-        kind = next(kind for kind in (COMPLETIONS, PREFERENCES) if len(kind.roles) == self._index.sides)
-        raw = read_corpus(config.model_copy(update={"columns": columns}), (kind,))
+        raw = read_corpus(config.model_copy(update={"columns": columns}), (self._index.weighting.kind,))
         corpus = Corpus(raw, load_renderer(model, config) if model else None)
         corpus.data_report.show()
         with writing(self._run.path) as folder:
@@ -165,7 +167,7 @@ class Attributor:
         return locate_model(name, revision, trust_remote_code=self._trust_remote_code) if name else None
 
     def _each(self, queries: Queries) -> Iterator[tuple[Query, Scores]]:
-        """Each query with its [rows, sides] scores."""
+        """Each query with its scores for the sides of all rows."""
         asked, step = self._reader.read(queries), max(_BLOCK // len(self._index), 1)
         for start in range(0, len(asked), step):
             block = asked[start : start + step]
@@ -174,7 +176,7 @@ class Attributor:
                 log.warning(f"{truncated} long queries were truncated to the prompt's end and the answer's start")
             scores = self._index.scores(vectors)
             for number, (query, sides) in enumerate(zip(block, scores, strict=True), start + 1):
-                if not np.ptp(net_scores(sides)[self._index.is_indexed]) > 0:
+                if not np.ptp(self._index.row_scores(sides)[self._index.is_indexed]) > 0:
                     raise constant_scores(self._recipe.method, f" for query {number}")
                 yield query, sides
 

@@ -1,7 +1,7 @@
 """A corpus: its rows by number, which of them are indexed, and their plain text.
 
-Methods embed one answer at a time. A row's answers are called its sides: a completion has one, and a preference
-pair has two.
+Methods embed one answer at a time. A row's answers are called its sides: a completion has one, a preference
+pair has two, and a ranking has any number.
 """
 
 import json
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from attribution.weighting import Weighting
 from lmbase.data.config import Columns, CorpusConfig, named_in
 from lmbase.data.messages import Example, Message, Text, is_learned, single_answer
 from lmbase.data.records import Record, field_key, place_of
@@ -37,11 +38,6 @@ class PlainText(NamedTuple):
 def sides(example: Example) -> list[Example]:
     """One example for each answer: a pair gives its chosen answer, then its rejected one."""
     return [single_answer(example, index) for index in range(len(example.answers))]
-
-
-def net_scores(values: Any) -> Any:
-    """[..., sides] to [...]. A pair scores chosen minus rejected, as training lowers the rejected answer."""
-    return values[..., 0] if values.shape[-1] == 1 else values[..., 0] - values[..., 1]
 
 
 def plain_text(example: Example) -> PlainText:
@@ -110,7 +106,7 @@ class Corpus:
 
     def __init__(self, raw: RawCorpus, renderer: Renders | None) -> None:
         self.config, self.table, self.stamp = raw
-        self.sides = len(self.table.kind.roles)
+        self.weighting = Weighting.of(self.table.kind)  # Replace it once the loss's settings are known.
         self.data_report = render_table(self.table, renderer or TextOnlyRenderer(), self.config.max_dropped)
         # The rows to index: those that are neither dropped nor held out.
         self.rows = dict(zip(self.data_report.numbers, self.data_report.rows, strict=True))
@@ -127,6 +123,10 @@ class Corpus:
     def answers(self, numbers: Iterable[int]) -> list[Example]:
         """The sides of these rows, one row after another."""
         return [side for number in numbers for side in sides(self.example(number))]
+
+    def weights(self, numbers: Iterable[int]) -> list[list[float]]:
+        """Those of each row's sides."""
+        return [self.weighting.weights(self.example(number)) for number in numbers]
 
     def as_json(self) -> dict[str, Any]:
         fingerprint = digest_of(self.table.records).hexdigest()

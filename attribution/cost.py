@@ -5,7 +5,6 @@ and as many again for the weights' gradients.
 """
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 from typing import Any
 
 from attribution.corpus import plain_text
@@ -21,7 +20,7 @@ from quant.timing import sample, seconds
 
 # The share of the time that matrix products take in a small model.
 _EFFICIENCY = 0.6
-_TIMED_GPU_SIZE = 4096
+_TIMED_GPU_SIZE, _SAMPLED_ROWS = 4096, 200
 _CHARACTERS_PER_TOKEN, _FRAMING_TOKENS = 4, 8
 StageCost = tuple[str, float]  # a stage's description, and its FLOPs
 
@@ -66,8 +65,12 @@ def _encoder_stages(setup: AttributionSetup) -> Iterator[StageCost]:
     config = pretrained.load_config(setup.encoder)
     depth = config.num_hidden_layers
     layers = layers_used(recipe.fit, depth) if setup.trains_encoder else depth
-    lengths = (len("".join(plain_text(answer))) / _CHARACTERS_PER_TOKEN for answer in setup.sampled_answers(200))
-    tokens = corpus.sides * fmean(min(length + _FRAMING_TOKENS, MAX_TOKENS) for length in lengths)
+    lengths = (
+        len("".join(plain_text(answer))) / _CHARACTERS_PER_TOKEN for answer in setup.sampled_answers(_SAMPLED_ROWS)
+    )
+    tokens = sum(min(length + _FRAMING_TOKENS, MAX_TOKENS) for length in lengths) / min(
+        len(corpus.rows), _SAMPLED_ROWS
+    )
     per_row = 2 * 12 * layers * config.hidden_size**2 * tokens
     if setup.trains_encoder and recipe.fit.trains_base and recipe.subsets:
         plan = setup.plan

@@ -17,7 +17,7 @@ from align.training_run import TrainingRun
 from attribution.config import FINE_TUNING, UNUSED_IN_TRAIN, AttributionRecipe
 from attribution.corpus import Corpus
 from lmbase.data.config import CorpusConfig, weights_of
-from lmbase.data.rows import COMPLETIONS, PREFERENCES, DataKind, fingerprint
+from lmbase.data.rows import COMPLETIONS, PREFERENCES, RANKINGS, DataKind, fingerprint
 from lmbase.data.splits import divide
 from lmbase.errors import InputError
 from lmbase.models.hub import ModelSource, locate_model
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _RENDERING_KEYS = {"max_length", "verbatim", "chat_template", "template_date"}
 # If the recipe changes one of these keys, it inherits nothing else of that section from the run.
 _VARIANT_KEYS = {"method", "divergence", "ratio"}
+_READING_KEYS = {"pairs", "score_temperature"}  # except these, which say what the rows mean
 
 
 def finished_run(folder: str | os.PathLike[str]) -> Run:
@@ -51,9 +52,16 @@ class ExplainedModel:
     @property
     def data_kinds(self) -> tuple[DataKind, ...]:
         """The kinds of data that the corpus may hold."""
-        if self.trained:
-            return (self.trained.objective.data_kind,)
-        return (PREFERENCES,) if self.recipe.loss else (PREFERENCES, COMPLETIONS)
+        loss = self.recipe.loss
+        if not self.trained:
+            return (RANKINGS if loss.pairs == "all" else PREFERENCES,) if loss else (PREFERENCES, COMPLETIONS)
+        pairs = getattr(self.trained.objective.settings, "pairs", None)
+        if pairs and _given(loss).get("pairs", pairs) != pairs:
+            raise InputError(
+                f"`loss.pairs` must be {pairs}, as in {self.trained.run.path}, because it decides which of a "
+                "row's answers taught that run. Remove it."
+            )
+        return (self.trained.objective.data_kind,)
 
     @property
     def reads_as_first_release(self) -> bool:
@@ -86,6 +94,7 @@ class ExplainedModel:
         Without a run, it has the first objective that trains on this kind of data.
         """
         recipe, stored = self.recipe, self.trained.recipe if self.trained else None
+        kind = PREFERENCES if kind == RANKINGS else kind  # `loss.pairs` makes the difference.
         task = stored.task if stored else next(name for name, o in OBJECTIVES.items() if o.data_kind == kind)
         recipe_class = OBJECTIVES[task].recipe_class
         settings = recipe.model_dump(include={"output", "seed", "trust_remote_code"})
@@ -108,7 +117,7 @@ class ExplainedModel:
             return {}
         given = _given(getattr(self.recipe, name))
         if any(given[key] != getattr(section, key, None) for key in _VARIANT_KEYS & given.keys()):
-            return {}
+            return dict(section.model_dump(include=_READING_KEYS, exclude_defaults=True))
         settings: dict[str, Any] = section.model_dump(exclude=set(UNUSED_IN_TRAIN), exclude_none=True)
         if name == "train":
             if "fp16" not in section.model_fields_set:  # If given, it would override the GPU's default.

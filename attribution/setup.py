@@ -14,6 +14,7 @@ from attribution.explained import ExplainedModel
 from attribution.labels.labelling import Labeller
 from attribution.labels.subsets import SubsetPlan, plan_subsets
 from attribution.labels.target import Target
+from attribution.weighting import Weighting
 from lmbase.data.messages import Example
 from lmbase.data.rows import Row
 from lmbase.errors import InputError
@@ -54,24 +55,33 @@ class AttributionSetup:
             tuning = explained.training_recipe(raw.config, raw.table.kind)
             # Labels are computed in fp32, because 16-bit rounding is large beside the gap between two subsets.
             self.training = TrainingSetup(tuning, explained.starting_model, halves_frozen=False)
-            train = {"learning_rate": tuning.learning_rate, "save_strategy": "steps"}
-            resolved.update(lora=tuning.lora, quant=tuning.quant, train=tuning.train.model_copy(update=train))
-            # An objective's `loss` section that this recipe cannot express stays in the explained run's recipe.
-            resolved["loss"] = loss if isinstance(loss := getattr(tuning, "loss", None), LossConfig) else None
         is_rendered = self.needs_model or explained.trained
         renderer = load_renderer(explained.starting_model, raw.config) if is_rendered else None
         resolved["data"] = raw.config.model_copy(update={"template_date": renderer and renderer.template.day})
         self.corpus = Corpus(raw, renderer)
         self._seed = recipe.seed
         explained.exclude_unused_rows(self.corpus)
-        if len(set(map(plain_text, self.sampled_answers(_COMPARED_ROWS)))) <= self.corpus.sides:
+        most = max(map(len, self.corpus.weights(sample(list(self.corpus.rows), _COMPARED_ROWS, str(self._seed)))))
+        if len(set(map(plain_text, self.sampled_answers(_COMPARED_ROWS)))) <= most:
             raise constant_scores(recipe.method)
+        loss = explained.trained.objective.settings if explained.trained else None
         if self.fine_tunes:
+            # Defaults that depend on the rows come from the run or the whole corpus, and never from a subset.
+            if not explained.trained or "score_temperature" in (
+                recipe.loss.model_fields_set if recipe.loss else ()
+            ):
+                self.training.fit_to(list(self.corpus.rows.values()))
+            tuning, loss = self.training.recipe, self.training.objective.settings
+            train = {"learning_rate": tuning.learning_rate, "save_strategy": "steps"}
+            resolved.update(lora=tuning.lora, quant=tuning.quant, train=tuning.train.model_copy(update=train))
+            # An objective's `loss` section that this recipe cannot express stays in the explained run's recipe.
+            resolved["loss"] = loss if isinstance(loss, LossConfig) else None
             labels = recipe.labels or LabelsConfig()
             prompt_keys = {number: row.prompt_key for number, row in self.corpus.rows.items()}
             self.plan = plan_subsets(prompt_keys, labels.subsets, labels.subset_size, labels.queries, recipe.seed)
             sizes = {"subset_size": self.plan.size, "queries": len(self.plan.queries)}
             resolved["labels"] = labels.model_copy(update=sizes)
+        self.corpus.weighting = Weighting.of(raw.table.kind, loss)
         self.recipe = recipe.model_copy(update=resolved)
 
     def _check(self, recipe: AttributionRecipe) -> None:

@@ -65,7 +65,7 @@ class AttributionJob(Job):
             folder.remove(name)
         context = BuildContext(setup, label_set, folder, folder.path / ENCODER, progress)
         embedder = self._stored_embedder if is_built else self._build(context)
-        index = Index.create(folder.path / INDEX, embedder, corpus.sides)
+        index = Index.create(folder.path / INDEX, embedder, corpus.weighting)
         index.add(corpus, progress)
         metrics: dict[str, Any] = {"index": {"rows": len(corpus.rows)}, "verdict": lds.UNMEASURED}
         metrics["examples"] = self._examples(index, embedder)

@@ -57,7 +57,7 @@ def _own_folder_and_cache(tmp_path, monkeypatch):
 def _blank_charts(request, monkeypatch):
     """Drawing takes longer than a tiny run, so only the tests that look at a page do it."""
     if "real_charts" not in request.fixturenames:
-        for name in ("curves", "histogram", "bars", "scatter"):
+        for name in ("curves", "histogram", "histograms", "bars", "scatter"):
             monkeypatch.setattr(charts, name, lambda title, *args, **options: charts.Chart(title, "data:,"))
 
 

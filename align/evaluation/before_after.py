@@ -13,12 +13,13 @@ from align.objectives.table import objective_of
 from align.training.guards import FP16_ADVICE
 from lmbase.data.records import place_of
 from lmbase.data.rendering import Renderer, question_of
-from lmbase.data.rows import Row
+from lmbase.data.rows import LABELLED, Row
 from lmbase.data.splits import Splits, in_pieces
 from lmbase.data.templates import Template
 from lmbase.errors import TrainingError
 from lmbase.generation import Completion, Sampler
 from lmbase.metrics import intervals, per_example
+from lmbase.metrics.intervals import too_few_for_auc
 from lmbase.models.loading import context_length
 from lmbase.progress import Progress
 from lmbase.scoring.cache import LogpCache
@@ -48,7 +49,10 @@ class BeforeAfter:
         longest = min(recipe.data.max_length, context_length(scorer.model.config) or recipe.data.max_length)
         self._renderer = Renderer(template, longest, verbatim=recipe.data.verbatim)
         self._pieces = in_pieces(data.eval)
-        self._asked = [row for row in data.eval if not row.is_document][: recipe.samples.count]
+        prompted = [row for row in data.eval if not row.is_document]
+        if self._objective.data_kind == LABELLED:  # Each answer to a prompt is a row of its own.
+            prompted = list({row.prompt_key: row for row in prompted}.values())
+        self._asked = prompted[: recipe.samples.count]
         logps = LogpCache(scorer).logps(self._pieces, progress=lambda done: self._count("before", done))
         if scorer.dtype == torch.float16 and not all(tokens.isfinite().all() for tokens in logps):
             raise TrainingError(f"The held-out loss is not finite before training.{FP16_ADVICE}")
@@ -113,20 +117,29 @@ class BeforeAfter:
         olds, news = (per_example.by_row(rows, state.logps) for state in (self._start, end))
         for (row, example), old, new in zip(self._examples.items(), olds, news, strict=True):
             roles = {
-                "reference": per_example.likelihood(kind, old),
-                "model": per_example.likelihood(kind, new, old),
+                "reference": per_example.likelihood(kind, row, old),
+                "model": per_example.likelihood(kind, row, new, old),
             }
             for terms, answer in zip(roles.values(), sampled.get(row, ()), strict=False):
                 terms |= per_example.answer(answer.text, stopped=answer.stopped)
-            yield per_example.new_result(row, example) | roles
+            yield per_example.new_result(row, example, kind) | roles
 
 
 def _warnings(before: dict[str, Any], after: dict[str, Any], kl_budget: float | None) -> Iterator[str]:
     """Margins can rise while the model gets worse at both answers, and a KL budget holds only in the limit."""
-    if (fall := before.get("chosen_token_logp", 0) - after.get("chosen_token_logp", 0)) > _DEGENERATION:
+    for side, fixes in (
+        ("chosen", "raise `loss.beta`, or set `loss.sft_weight`"),
+        ("good", "raise `loss.beta`, or give them more weight with `loss.desirable_weight`"),
+    ):
+        if (fall := before.get(f"{side}_token_logp", 0) - after.get(f"{side}_token_logp", 0)) > _DEGENERATION:
+            yield (
+                f"The {side} answers lost {fall:.2f} in log-probability per token, so the model may be "
+                f"degenerating. Read the samples; lower the learning rate, {fixes}."
+            )
+    if "good_answers" in after and "likelihood_auc" not in after:
         yield (
-            f"The chosen answers lost {fall:.2f} in log-probability per token, so the model may be degenerating. "
-            "Read the samples; lower the learning rate, raise `loss.beta`, or set `loss.sft_weight`."
+            f"{too_few_for_auc(after['good_answers'], after['bad_answers'])} The held-out loss says little about "
+            "the rarer label. Raise `data.eval_fraction`, or set `data.eval`."
         )
     if after["loss"] > _WORSE * abs(before["loss"]):
         yield (

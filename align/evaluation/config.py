@@ -7,17 +7,22 @@ from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
 from lmbase.data.config import RenderingConfig, Source, weights_of
+from lmbase.data.rows import LABELLED, PREFERENCES, RANKINGS
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
 RUBRIC = "Which reply is more helpful, correct and clear? Length in itself is no merit."
+KINDS = {"pairs": PREFERENCES, "labels": LABELLED, "rankings": RANKINGS}
 
 
 class EvalData(RenderingConfig):
     eval: Annotated[Source | None, Place.DISK_OR_HUB, MAY_CHANGE] = None
-    """Preference pairs, completions, plain text or prompts. Default: the rows that the training run held out."""
+    """Rows in any layout, with answers or without. Default: the rows that the training run held out."""
     eval_limit: int | None = Field(default=None, gt=0)
     """Read only this many rows, from the start."""
+    kind: Literal["pairs", "labels", "rankings"] | None = None
+    """How to read the rows: as a best and a worst answer, as answers that are each good or bad, or as whole
+    rankings. Default: as the evaluated run read its own, if they fit, and otherwise as pairs or completions."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -52,10 +52,13 @@ class EvaluationJob(Job):
         self.judge = _open_judge(resolved.judge, recipe.judge.rubric) if recipe.judge and resolved.judge else None
         self.rows = EvalRows(resolved, list(self.models.values())) if resolved.has_rows else None
         self._reply_notes = ReplyNotes()
-        self.evaluator = self.rows and RowEvaluator(self.rows, recipe.samples, recipe.seed, self._reply_notes)
         self.tests = {task: task.train_and_test(resolved.seed, resolved.task_rows)[1] for task in resolved.tasks}
         against = recipe.judge.against if recipe.judge else None
         self.against = against or ("reference" if "reference" in self.models else "data")
+        needs_expected = bool(self.judge) and self.against == "data"
+        self.evaluator = self.rows and RowEvaluator(
+            self.rows, recipe.samples, recipe.seed, self._reply_notes, needs_expected=needs_expected
+        )
         self._check()
         opened: dict[str, ChatModel | Judge] = {role: model.backend for role, model in self.models.items()}
         opened |= {"judge": self.judge} if self.judge else {}
@@ -96,7 +99,8 @@ class EvaluationJob(Job):
             return
         if self.against == "reference" and "reference" not in self.models:
             raise InputError("`judge.against` is the reference, and there is none. Name one as `reference`.")
-        if self.against == "data" and not all(self.rows.items[n].has_answer for n in evaluator.asked):
+        has_expected = all(self.rows.items[number].has_answer for number in evaluator.asked)
+        if self.against == "data" and (not has_expected or (evaluator.unasked and not evaluator.asked)):
             fix = "Remove `judge.against`" if "reference" in self.models else "Name a `reference`"
             raise InputError(f"The judge needs another answer to compare with, and the rows have none. {fix}.")
 
@@ -150,6 +154,8 @@ class EvaluationJob(Job):
             log.warning(
                 "Plain text is scored, not answered. If its rows are prompts, set `data.columns: {prompt: text}`"
             )
+        if self.evaluator and (unasked := self.evaluator.unasked):
+            log.warning(f"{len(unasked):,} prompts are not answered: they have no good answer to judge against")
         if self.rows and not all(model.local for model in self.models.values()):
             log.info("A served model gives no log-probabilities, so the metrics that need them are left out")
 

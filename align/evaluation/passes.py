@@ -38,13 +38,23 @@ class RowEvaluator:
     A row that either model fails to answer is removed from `asked`, and keeps no answer on either side.
     """
 
-    def __init__(self, rows: EvalRows, samples: AnswersConfig, seed: int, notes: ReplyNotes) -> None:
+    def __init__(
+        self, rows: EvalRows, samples: AnswersConfig, seed: int, notes: ReplyNotes, *, needs_expected: bool
+    ) -> None:
+        """With `needs_expected`, a prompt whose answers are all bad is not asked."""
         self._rows, self._settings, self._seed, items = rows, samples, seed, rows.items
-        self.results = [per_example.new_result(i.record, i.example, has_answer=i.has_answer) for i in items]
+        self.results = [
+            per_example.new_result(i.record, i.example, rows.kind, has_answer=i.has_answer) for i in items
+        ]
         self.scored = [number for number, item in enumerate(items) if item.has_answer]
         # Prompts, and one row for each, are chosen by hashes, so that the order of the file does not matter.
-        by_id = sorted(range(len(items)), key=lambda number: self.results[number]["id"])
+        # A prompt's last row is taken, so those with only a bad answer come first.
+        is_good = [any(result.get("labels", [True])) for result in self.results]
+        by_id = sorted(range(len(items)), key=lambda number: (is_good[number], self.results[number]["id"]))
         row_of = {self.results[number]["topic"]: number for number in by_id if items[number].has_prompt}
+        self.unasked = [key for key, number in row_of.items() if needs_expected and not is_good[number]]
+        for prompt_key in self.unasked:
+            del row_of[prompt_key]
         shuffled = sorted(row_of, key=lambda prompt_key: xxhash.xxh3_64_digest(f"{seed} {prompt_key}".encode()))
         self.asked = sorted(row_of[prompt_key] for prompt_key in shuffled[: samples.count])
         self._notes = notes
@@ -82,9 +92,9 @@ class RowEvaluator:
         rows = self._rendered(model)
         logps = self._logps[role] = of_rows(model.local, rows, partial(progress, f"Scoring rows, {role}"))
         likelihood = partial(per_example.likelihood, self._rows.kind)
-        self._add(role, self.scored, map(likelihood, logps))
+        self._add(role, self.scored, map(likelihood, rows, logps))
         if role == "reference" and "model" in self._logps:
-            self._add("model", self.scored, map(likelihood, self._logps["model"], logps))
+            self._add("model", self.scored, map(likelihood, rows, self._logps["model"], logps))
 
     def answer(self, role: str, model: EvaluatedModel, database: sqlite3.Connection, progress: Progress) -> None:
         """Adds a greedy answer, with its length and whether it ended in EOS."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from align.evaluation.config import KINDS
 from align.evaluation.models import EvaluatedModel
 from align.evaluation.resolved import ResolvedEvaluation
 from lmbase.data.cache.storage import SourceToTokenize, tokenized
@@ -103,4 +104,6 @@ def _held_out(resolved: ResolvedEvaluation) -> Table:
             "cannot be found. Restore the file, or give other rows as `data.eval`."
         )
     held = found.rows if data.eval else found.rows[divide(found.rows, data, recipe.seed).held_out]
+    if resolved.data.kind:
+        schema = TableSchema.read(source, limit, data.columns, (KINDS[resolved.data.kind],))
     return Table.of(schema, held[: resolved.data.eval_limit].records())

@@ -10,6 +10,7 @@ from lmbase.models.hub import ModelSource, locate_model
 from lmbase.runs import Run, export_record, is_run
 
 _PROMPTED = "Given a system prompt by MetaSPO; the weights are unchanged"
+_HELD_OUT = {"loss": "loss", "accuracy": "accuracy", "reward_auc": "reward AUC"}
 
 
 class History(NamedTuple):
@@ -54,7 +55,7 @@ def _facts(run: Run, step: int | None) -> dict[str, str]:
         if section := getattr(trained.recipe, name, None):
             # A section's first key, such as LoRA's rank, is listed even at its default.
             settings: dict[str, Any] = dict(list(section)[:1]) | section.model_dump(exclude_defaults=True)
-            facts[f"`{name}`"] = ", ".join(f"{key} {value}" for key, value in settings.items())
+            facts[f"`{name}`"] = ", ".join(f"{key} {_short(value)}" for key, value in settings.items())
     rate = f"at a learning rate of {trained.recipe.learning_rate:g}"
     if step is not None:  # The run's held-out metrics are those of its last step.
         return facts | {"Training": f"{step:,} steps, up to a checkpoint, {rate}"}
@@ -64,8 +65,15 @@ def _facts(run: Run, step: int | None) -> dict[str, str]:
     facts["Training"] = f"{train['steps']:,} steps on {train['rows']:,} rows, {rate}"
     if "kept_step" in train:
         facts["Kept step"] = f"{train['kept_step']:,}, which had the best held-out `{train['kept_by']}`"
-    for key in (key for key in ("loss", "accuracy") if held.get(key) is not None):
+    for key in (key for key in _HELD_OUT if held.get(key) is not None):
         ends = held.get(f"{key}_interval")
         interval = " (95% interval {:.3f} to {:.3f})".format(*ends) if ends else ""
-        facts[f"Held-out {key}"] = f"{held[key]:.3f}{interval} on {held['rows']:,} rows"
+        facts[f"Held-out {_HELD_OUT[key]}"] = f"{held[key]:.3f}{interval} on {held['rows']:,} rows"
+    if "good_answers" in held:
+        facts["Held-out answers"] = "{good_answers:,} good and {bad_answers:,} bad".format_map(held)
     return facts
+
+
+def _short(value: Any) -> Any:
+    """A setting that was derived from the data has more digits than a reader needs."""
+    return float(f"{value:.4g}") if isinstance(value, float) else value

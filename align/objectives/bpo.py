@@ -10,7 +10,7 @@ from align.objectives.base import Logps, Losses, Objective
 from align.objectives.rankings import comparisons, default_temperature, ends_of
 from lmbase.data.rows import PREFERENCES, RANKINGS, Row
 from lmbase.errors import InputError
-from lmbase.metrics.intervals import estimate, won
+from lmbase.metrics.intervals import estimate
 from lmbase.section import SettingError
 
 if TYPE_CHECKING:
@@ -111,16 +111,20 @@ class BPO(Objective):
     def held_out(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> dict[str, Any]:
         import torch
 
+        from align.losses import pair_losses
+
         loss, logged = self.losses(rows, logps, reference)
-        margins, means = logged["rewards/margins"], torch.stack([tokens.mean() for tokens in logps])
+        ordered, means = comparisons(rows, None), torch.stack([tokens.mean() for tokens in logps])
+        rewards = pair_losses(self.settings, logps, reference, ordered.pairs).rewards
+        margins, gaps = ((own[:, 0] - own[:, 1]).split(ordered.counts) for own in (rewards, means[ordered.pairs]))
         best, worst = ends_of(rows)
         # Against itself the model ranks no pair, which is not an accuracy of 0.
         has_margins = not self.needs_reference or logps is not reference
         return {
             "loss": loss.mean().item(),
             **(_accuracy("accuracy", margins, rows) if has_margins else {}),
-            "margin": margins.mean().item(),
-            **_accuracy("likelihood_accuracy", means[best] - means[worst], rows),
+            "margin": logged["rewards/margins"].mean().item(),
+            **_accuracy("likelihood_accuracy", gaps, rows),
             "chosen_token_logp": torch.cat([logps[at] for at in best]).mean().item(),
             "rejected_token_logp": torch.cat([logps[at] for at in worst]).mean().item(),
         }
@@ -133,7 +137,11 @@ def _row_sums(values: "Tensor", counts: list[int]) -> "Tensor":
     return torch.stack([own.sum(-1) for own in values.split(counts, -1)], -1)
 
 
-def _accuracy(name: str, gaps: "Tensor", rows: Sequence[Row]) -> dict[str, Any]:
-    found = estimate(name, [{name: won(gap)} for gap in gaps.tolist()], [str(row.prompt_key) for row in rows])
+def _accuracy(name: str, gaps: Sequence["Tensor"], rows: Sequence[Row]) -> dict[str, Any]:
+    """`gaps` holds those of each row's ordered pairs."""
+    from lmbase.metrics.per_example import share_won
+
+    terms = [{name: share_won(own.tolist())} for own in gaps]
+    found = estimate(name, terms, [str(row.prompt_key) for row in rows])
     assert found
     return {name: found.value, f"{name}_interval": found.interval}

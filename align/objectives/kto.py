@@ -12,13 +12,14 @@ so that their loss depends on no other row, and can be compared between steps an
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field
 
 from align.config import TrainingRecipe
 from align.objectives.base import Logps, Losses, Objective
 from lmbase.data.rows import LABELLED, Row
+from lmbase.metrics.intervals import estimate
 from lmbase.section import Section
 
 if TYPE_CHECKING:
@@ -57,6 +58,8 @@ def kto_losses(rewards: "Tensor", is_good: "Tensor", config: KTOLossConfig) -> "
 class KTO(Objective):
     recipe_class, data_kind, needs_reference = KTORecipe, LABELLED, True
     description = "Trained on good and bad answers by KTO (arXiv 2402.01306)"
+    test_metrics = ("reward_auc", "likelihood_auc")
+    held_out_metrics = ("loss", *test_metrics, "margin", "good_token_logp", "bad_token_logp")
     selection_metrics = ("loss", "rewards/margins")
 
     def __init__(self, settings: KTOLossConfig) -> None:
@@ -111,6 +114,32 @@ class KTO(Objective):
         if not {"rewards/chosen", "rewards/rejected"} <= means.keys():
             return {}
         return {"rewards/margins": means["rewards/chosen"] - means["rewards/rejected"]}
+
+    def held_out(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> dict[str, Any]:
+        """A metric is left out if the rows have too few answers with a label that it needs."""
+        import torch
+
+        from lmbase.metrics.per_example import by_row, likelihood
+
+        loss, logged = self.losses(rows, logps, reference)
+        metrics: dict[str, Any] = {"loss": loss.sum().item() / sum(map(self.weight, rows))}
+        means = {name: values.mean().item() for name, values in logged.items()}
+        if (margin := self.derived_metrics(means).get("rewards/margins")) is not None:
+            metrics["margin"] = margin
+        labels = [answer.label for row in rows for answer in row.answers for _ in answer.sequences]
+        for name, label in (("good", True), ("bad", False)):
+            metrics[f"{name}_answers"] = sum(answer.label == label for row in rows for answer in row.answers)
+            if tokens := [own for own, given in zip(logps, labels, strict=True) if given == label]:
+                metrics[f"{name}_token_logp"] = torch.cat(tokens).mean().item()
+        terms = [
+            likelihood(LABELLED, *own)
+            for own in zip(rows, by_row(rows, logps), by_row(rows, reference), strict=True)
+        ]
+        # Against itself the model gives every answer the same reward, which measures nothing.
+        for name in ("likelihood_auc",) if logps is reference else self.test_metrics:
+            if found := estimate(name, terms, [str(row.prompt_key) for row in rows]):
+                metrics |= {name: found.value, f"{name}_interval": found.interval}
+        return metrics
 
 
 def _totals(rows: Sequence[Row], logps: Logps) -> "Tensor":

@@ -139,7 +139,9 @@ class EncoderTrainer:
         subsets = torch.randperm(labels.shape[1], generator=self._generator)[:STEP_SUBSETS]
         asked, members = batch.queries[queries], batch.subsets[subsets]
         used, places = torch.cat([asked, members.flatten()]).unique(return_inverse=True)
-        part = RankingBatch(places[: len(asked)], places[len(asked) :].view_as(members), batch.losses)
+        part = RankingBatch(
+            places[: len(asked)], places[len(asked) :].view_as(members), batch.weights[subsets], batch.losses
+        )
         return backward_in_chunks(
             lambda chunk: embed(used[chunk].tolist()),
             chunked(used.tolist()),

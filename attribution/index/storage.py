@@ -1,7 +1,9 @@
 """The index: a vector for each answer of a corpus, in segment files that are memory-mapped one at a time.
 
     index.sqlite     the embedder's fingerprint, the source files, and each row's line and text
-    <first row>.npy  a segment: [rows x sides, width] in fp16, or `.npz` if the vectors are sparse
+    <first row>.npy  a segment: [sides of all its rows, width] in fp16, or `.npz` if the vectors are sparse
+
+In version 1 every row has the same sides. Labels and rankings make version 2, which lists each row's own.
 
 A segment is part of the index only once the transaction that lists it has committed. So resuming after a kill and
 appending to a file that has grown are the same step: embed the rows after the last one that is listed.
@@ -24,13 +26,14 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from scipy import sparse
 
-from attribution.corpus import Corpus, PlainText, digest_of, net_scores, plain_text, sample
+from attribution.corpus import Corpus, PlainText, digest_of, plain_text, sample
 from attribution.embedder import Embedder, OnProgress, Vectors, damaged
+from attribution.weighting import Weighting
 from lmbase import processes
 from lmbase.data.config import Source
 from lmbase.data.messages import Example
 from lmbase.data.records import Record, field_key
-from lmbase.data.rows import roles_of
+from lmbase.data.rows import COMPLETIONS, PREFERENCES
 from lmbase.data.sources import name_of, stamp_of, stream
 from lmbase.errors import InputError, TrainingError
 from lmbase.progress import Progress
@@ -38,18 +41,23 @@ from lmbase.runs import Run, is_run, replacing, whereabouts
 from lmbase.runs.moves import with_paths
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EMBED = "embed"  # the worker function that embeds a share of a segment
 _LONGEST_VALUE, _COMPARED_ROWS = 200, 200
 _CHUNK_ROWS = 1024
-_SCHEMA = f"""
+_SCHEMA = """
 BEGIN;
 CREATE TABLE about (embedder TEXT, sides INTEGER);
 CREATE TABLE sources (id INTEGER PRIMARY KEY, source TEXT UNIQUE, rows INTEGER, digest TEXT, stamp TEXT);
 CREATE TABLE segments (first INTEGER PRIMARY KEY, rows INTEGER, file TEXT, source INTEGER);
 CREATE TABLE rows (number INTEGER PRIMARY KEY, source INTEGER, file TEXT, line INTEGER, words TEXT, fields TEXT);
 CREATE INDEX left_out ON rows (number) WHERE words IS NULL;
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
+"""
+_RATED_SCHEMA = """
+CREATE TABLE weighting (fields TEXT);
+CREATE TABLE sides (id INTEGER PRIMARY KEY, row INTEGER, weight REAL);
+PRAGMA user_version = 2;
 """
 _SOURCE: TypeAdapter[Source] = TypeAdapter(Source)
 
@@ -60,6 +68,7 @@ class IndexedRow(NamedTuple):
     line: int
     item: int  # its position among its source's rows, from 1
     texts: list[PlainText]  # one for each side
+    sides: slice  # their positions among the sides of all rows
 
 
 class _Segment(NamedTuple):
@@ -86,7 +95,11 @@ class Index:
         with self._database() as database:
             if database.execute("PRAGMA user_version").fetchone()[0] > FORMAT_VERSION:
                 raise InputError(f"{folder} was written by a newer Trimtab. Upgrade to open it.")
-            made_by, self.sides = database.execute("SELECT * FROM about").fetchone()
+            made_by, sides = database.execute("SELECT * FROM about").fetchone()
+            if sides is None:
+                self.weighting = Weighting(*json.loads(database.execute("SELECT * FROM weighting").fetchone()[0]))
+            else:
+                self.weighting = Weighting.of(PREFERENCES if sides == 2 else COMPLETIONS)
         if made_by != embedder.fingerprint:
             raise InputError(
                 f"The index {folder} was built with another encoder or model than the run has now, so their "
@@ -95,12 +108,15 @@ class Index:
         self._read_contents()
 
     @classmethod
-    def create(cls, folder: Path, embedder: Embedder, sides: int) -> "Index":
+    def create(cls, folder: Path, embedder: Embedder, weighting: Weighting) -> "Index":
         """Creates an empty index, or opens the one that the folder already has."""
         if not (file := folder / "index.sqlite").exists():
             folder.mkdir(exist_ok=True)
             with replacing(file) as temporary, closing(sqlite3.connect(temporary)) as database, database:
-                database.executescript(_SCHEMA)
+                database.executescript(_SCHEMA + _RATED_SCHEMA * weighting.is_rated)
+                if weighting.is_rated:
+                    database.execute("INSERT INTO weighting VALUES (?)", (json.dumps(weighting),))
+                sides = None if weighting.is_rated else len(weighting.fixed_weights)
                 database.execute("INSERT INTO about VALUES (?, ?)", (embedder.fingerprint, sides))
         return cls(folder, embedder)
 
@@ -111,12 +127,26 @@ class Index:
             left_out = [number for (number,) in database.execute("SELECT number FROM rows WHERE words IS NULL")]
         self.is_indexed = np.ones(sum(segment.rows for segment in self._segments), np.bool_)
         self.is_indexed[left_out] = False
+        self._weights = self._read_weights()
         spans = [(part.source, np.arange(part.first, part.first + part.rows)) for part in self._segments]
         # Each source, with the index's numbers for its rows, in the source's order.
         self.origins = [
             (known.source, np.concatenate([numbers for owner, numbers in spans if owner == known.id]))
             for known in sources
         ]
+
+    def _read_weights(self) -> sparse.csr_array:
+        """[rows, sides of all rows]"""
+        if self.weighting.is_rated:
+            with self._database() as database:
+                stored = database.execute("SELECT row, weight FROM sides WHERE row < ? ORDER BY id", (len(self),))
+                owners, weights = np.fromiter(stored, np.dtype((np.float64, 2))).T
+            starts = owners.searchsorted(np.arange(len(self) + 1))
+        else:
+            fixed = self.weighting.fixed_weights
+            weights, starts = np.tile(fixed, len(self)), len(fixed) * np.arange(len(self) + 1)
+        parts = (weights.astype(np.float32), np.arange(len(weights)), starts)
+        return sparse.csr_array(parts, shape=(len(self), len(weights)))
 
     def __len__(self) -> int:
         return len(self.is_indexed)
@@ -168,7 +198,8 @@ class Index:
         digest, first, self._truncated = digest_of(records[:start]), len(self), 0
         for offset in range(start, len(records), step):
             numbers = range(offset, min(offset + step, len(records)))
-            file, texts = self._write_segment(first, corpus, numbers, progress)
+            weights = {number: self._weights_of(corpus, number) for number in numbers}
+            file, texts = self._write_segment(first, corpus, weights, progress)
             digest_of(records[offset : numbers.stop], digest)
             entries = [
                 (first + number - offset, id, record.file, record.line, texts.get(number), _scalar_fields(record))
@@ -176,6 +207,9 @@ class Index:
             ]
             with self._database() as database:
                 database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", entries)
+                if self.weighting.is_rated:
+                    sides = ((first + number - offset, own) for number in numbers for own in weights[number])
+                    database.executemany("INSERT INTO sides (row, weight) VALUES (?, ?)", sides)
                 database.execute("INSERT INTO segments VALUES (?, ?, ?, ?)", (first, len(numbers), file, id))
                 self._store_source(known._replace(rows=numbers.stop, digest=digest.hexdigest()), database)
             first += len(numbers)
@@ -183,6 +217,11 @@ class Index:
         if truncated := self._truncated:
             log.warning(f"{truncated:,} long texts were truncated to the prompt's end and the answer's start")
         return len(records) - start
+
+    def _weights_of(self, corpus: Corpus, number: int) -> list[float]:
+        if not self.weighting.is_rated:
+            return self.weighting.fixed_weights
+        return self.weighting.weights(corpus.example(number)) if number in corpus.rows else []
 
     def _refuse_repeats(self, corpus: Corpus) -> None:
         """Adding a cleaned copy of the corpus would index most rows twice, and would remove none."""
@@ -198,16 +237,19 @@ class Index:
             )
 
     def _write_segment(
-        self, first: int, corpus: Corpus, numbers: range, progress: Progress
+        self, first: int, corpus: Corpus, weights: dict[int, list[float]], progress: Progress
     ) -> tuple[str | None, dict[int, str]]:
         """Dropped and held-out rows get zero vectors. Returns the file's name, and the other rows' texts."""
-        indexed = [number for number in numbers if number in corpus.rows]
+        indexed = [number for number in weights if number in corpus.rows]
         if not indexed:
             return None, {}
-        answers, sides, total = corpus.answers(indexed), self.sides, len(corpus.table.records)
-        vectors = self._embed(answers, lambda done: progress("Index", numbers.start + done // sides, total))
-        places = [(number - numbers.start) * sides + side for number in indexed for side in range(sides)]
-        shape = (len(numbers) * sides, len(places))
+        answers, start, total = corpus.answers(indexed), min(weights), len(corpus.table.records)
+        vectors = self._embed(
+            answers, lambda done: progress("Index", start + done * len(indexed) // len(answers), total)
+        )
+        is_embedded = [number in corpus.rows for number, own in weights.items() for _ in own]
+        places = np.flatnonzero(is_embedded)
+        shape = (len(is_embedded), len(places))
         spread = sparse.csr_array((np.ones(len(places), np.float32), (places, range(len(places)))), shape)
         name = f"{first:010}.{'npz' if sparse.issparse(vectors) else 'npy'}"
         with replacing(self._folder / name) as temporary, temporary.open("wb") as file:
@@ -217,9 +259,9 @@ class Index:
                 np.save(file, (spread @ vectors).astype(np.float16))
             else:
                 raise TrainingError("The encoder's vectors are not finite in fp16. Its weights may be damaged.")
-        progress("Index", numbers.stop, total)
-        texts = [plain_text(answer) for answer in answers]
-        return name, {number: json.dumps(texts[i * sides : (i + 1) * sides]) for i, number in enumerate(indexed)}
+        progress("Index", start + len(weights), total)
+        texts = map(plain_text, answers)
+        return name, {number: json.dumps(list(islice(texts, len(weights[number])))) for number in indexed}
 
     def _embed(self, answers: list[Example], progress: OnProgress) -> Vectors:
         """Divides the answers among the job's workers, which load the same embedder from the run folder."""
@@ -231,13 +273,22 @@ class Index:
         return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
     def scores(self, queries: Vectors) -> NDArray[np.float32]:
-        """[queries, rows, sides], summed in fp32."""
-        scores = np.zeros((queries.shape[0], len(self), self.sides), np.float32)
+        """[queries, sides of all rows], summed in fp32."""
+        scores, starts = np.zeros((queries.shape[0], self._weights.shape[1]), np.float32), self._weights.indptr
         for segment in self._segments:
             if segment.file:
-                products = self._products(self._folder / segment.file, queries)
-                scores[:, segment.first :][:, : segment.rows] = products.reshape(-1, segment.rows, self.sides)
+                own = slice(starts[segment.first], starts[segment.first + segment.rows])
+                scores[:, own] = self._products(self._folder / segment.file, queries)
         return scores
+
+    def row_scores(self, sides: NDArray[np.float32]) -> NDArray[np.float32]:
+        """One query's `scores`, summed for each row with the weights of its sides."""
+        scores: NDArray[np.float32] = self._weights @ sides
+        return scores
+
+    def side(self, row: IndexedRow, at: int) -> dict[str, Any]:
+        """The text of one of a row's sides, and what it is called."""
+        return row.texts[at].as_json() | self.weighting.side(self._weights.data[row.sides][at])
 
     def _products(self, file: Path, queries: Vectors) -> Any:
         try:
@@ -253,15 +304,17 @@ class Index:
     def top_rows(
         self, sides: NDArray[np.float32], among: NDArray[np.bool_], count: int, sign: int = 1
     ) -> list[dict[str, Any]]:
-        """Of the rows that `among` marks, the highest by [rows, sides] scores, or with `sign` -1 the lowest."""
-        scores = net_scores(sides)[among]
+        """Of the rows that `among` marks, the highest by one query's `scores`, or with `sign` -1 the lowest.
+
+        Each is shown with the side that did most to move its score from 0.
+        """
+        scores = self.row_scores(sides)[among]
         top, found = top_indices(sign * scores, count), []
         for row, score in zip(self.rows(np.flatnonzero(among)[top].tolist()), scores[top], strict=True):
-            side = int(np.abs(sides[row.number]).argmax())
+            side = int((np.sign(score) * self._weights.data[row.sides] * sides[row.sides]).argmax())
             entry = {"row": row.number, "file": row.file, "line": row.line, "item": row.item}
             entry |= {"score": float(score), "percentile": 100 * float(np.mean(scores <= score))}
-            role = {"side": roles_of(self.sides)[side]} if self.sides > 1 else {}
-            found.append(entry | row.texts[side].as_json() | role)
+            found.append(entry | self.side(row, side))
         return found
 
     def rows(self, numbers: Sequence[int]) -> list[IndexedRow]:
@@ -272,7 +325,8 @@ class Index:
                 source, numbered = self.origins[id]
                 item = int(numbered.searchsorted(number)) + 1
                 texts = [PlainText(*side) for side in json.loads(stored)]
-                rows.append(IndexedRow(number, file or name_of(source), line, item, texts))
+                sides = slice(*self._weights.indptr[number : number + 2])
+                rows.append(IndexedRow(number, file or name_of(source), line, item, texts, sides))
         return rows
 
     def fields(self) -> Iterator[dict[str, str]]:

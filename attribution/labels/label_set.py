@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from attribution.config import NAMES
-from attribution.corpus import Corpus, net_scores
+from attribution.corpus import Corpus
 from attribution.embedder import Embedder
 from attribution.labels.lds import Matrix, compare, pool
 from attribution.labels.subsets import Role, SubsetPlan
@@ -22,6 +23,7 @@ from lmbase.progress import Progress
 class RankingBatch(NamedTuple):
     queries: Tensor  # [queries]
     subsets: Tensor  # [subsets, rows, sides]
+    weights: Tensor  # [subsets, rows, sides], with 0 where a row has fewer sides than another
     losses: Matrix
 
     def group_scores(self, table: Tensor, sharpness: float | Tensor | None) -> Tensor:
@@ -30,7 +32,10 @@ class RankingBatch(NamedTuple):
 
     def pooled(self, products: Tensor, sharpness: float | Tensor | None) -> Tensor:
         """`products` is [queries, table]."""
-        return torch.stack([pool(net_scores(products[:, subset]), sharpness) for subset in self.subsets], dim=1)
+        subsets = zip(self.subsets, self.weights.to(products.device), strict=True)
+        return torch.stack(
+            [pool((products[:, at] * weights).sum(-1), sharpness) for at, weights in subsets], dim=1
+        )
 
 
 class LabelSet(NamedTuple):
@@ -40,20 +45,29 @@ class LabelSet(NamedTuple):
 
     def batches(self, *roles: Role) -> tuple[list[Example], list[RankingBatch]]:
         """The table's answers, and a batch for each role. Training and validation share their queries."""
-        plan, sides = self.plan, self.corpus.sides
-        positions: dict[int, int] = {}
+        plan, corpus = self.plan, self.corpus
+        positions: dict[int, range] = {}  # of each row's sides in the table
+        weights: dict[int, Tensor] = {}
 
-        def locate(numbers: list[int]) -> Tensor:
-            rows = torch.tensor([positions.setdefault(number, len(positions)) for number in numbers])
-            return rows[:, None] * sides + torch.arange(sides)
+        def locate(number: int) -> Tensor:
+            if number not in positions:
+                weights[number] = torch.tensor(corpus.weights([number])[0])
+                start = positions[next(reversed(positions))].stop if positions else 0
+                positions[number] = range(start, start + len(weights[number]))
+            return torch.tensor(positions[number])
 
-        batches = []
+        def padded(rows: list[Tensor]) -> Tensor:
+            return pad_sequence(rows, batch_first=True).unflatten(0, (-1, plan.size))
+
+        batches, tested = [], sum(map(len, corpus.weights(plan.queries[: plan.tested])))
         for role in roles:
-            start, stop = (0, plan.tested) if role == "test" else (plan.tested, len(plan.queries))
-            subsets = torch.stack([locate(plan.subsets[index]) for index in plan.with_role(role)])
-            losses = self.losses[start * sides : stop * sides, plan.with_role(role)]
-            batches.append(RankingBatch(locate(plan.queries[start:stop]).flatten(), subsets, losses))
-        return self.corpus.answers(positions), batches
+            members = [number for index in plan.with_role(role) for number in plan.subsets[index]]
+            subsets = padded(list(map(locate, members)))
+            asked = plan.queries[: plan.tested] if role == "test" else plan.queries[plan.tested :]
+            losses = (self.losses[:tested] if role == "test" else self.losses[tested:])[:, plan.with_role(role)]
+            queries = torch.cat(list(map(locate, asked)))
+            batches.append(RankingBatch(queries, subsets, padded([weights[number] for number in members]), losses))
+        return corpus.answers(positions), batches
 
     def evaluate(self, embedders: Mapping[str, Embedder], progress: Progress) -> dict[str, Any]:
         """Each method's LDS on the test queries and test subsets. The first is the run's own method."""

@@ -49,7 +49,7 @@ class Labeller:
         return [self._subset(numbers) for key, numbers in subsets if key not in self._known]
 
     def make(self, folder: RunWriter, progress: Progress) -> Matrix:
-        """[queries, subsets] losses. A pair is two queries: its chosen answer, then its rejected one."""
+        """[queries, subsets] losses. Each answer of a query's row is a query of its own."""
         plan, keys = self._plan, self._keys
         folder.write_json(QUERIES, {"format_version": FORMAT_VERSION, "rows": plan.queries, "tested": plan.tested})
         folder.write(LABELS, "".join(self._line(index) for index, key in enumerate(keys) if key in self._known))

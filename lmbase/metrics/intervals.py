@@ -2,6 +2,7 @@
 
 A result is one line of `rows.jsonl`. Its `model` entry, and any `reference` entry, holds that row's terms: a
 numerator and a denominator for each metric. A metric is the sum of its numerators over that of its denominators.
+An AUC's terms are instead two lists: the values of the row's good answers, and those of its bad ones.
 Variances come from a jackknife that leaves out whole prompts (`topic`), as rows with one prompt are correlated.
 """
 
@@ -22,11 +23,21 @@ _MOST_GROUPS, _Z = 500, 1.959964
 # Each side must have the longer answer this often, or the effects of length and of the model are confounded.
 _LONGER_ROWS = 5
 _ROUNDING = 5e-6
+# An AUC needs good answers to this many prompts, and bad ones too. With fewer, its variance cannot be estimated.
+_AUC_PROMPTS = 2
 
 
 class Estimate(NamedTuple):
     value: float
     interval: list[float] | None  # None if there is only one prompt.
+
+
+class _SampleSize(NamedTuple):
+    """How many independent rows a proportion is worth."""
+
+    at_most: float  # if rows that share a prompt are independent
+    at_least: float  # if they are copies
+    freedom: int
 
 
 def won(gap: float) -> list[float]:
@@ -64,7 +75,7 @@ def _entry(name: str, found: Estimate | None, rows: Sequence[ExampleResult]) -> 
 
 
 def estimate(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> Estimate | None:
-    if not (statistic := _statistic(name, sides)):
+    if not (statistic := _statistic(name, sides, prompt_keys)):
         return None
     value, variance, groups = _jackknife(statistic, prompt_keys)
     if groups < 2:
@@ -72,7 +83,8 @@ def estimate(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> E
     if not METRICS[name].is_share:
         return Estimate(value, student(value, variance, groups - 1, METRICS[name].span))
     # Wilson's interval, on as many independent rows as would give this variance.
-    rows = min(value * (1 - value) / variance + 1, len(sides)) if variance > 1e-12 else len(set(prompt_keys))
+    size = _sample_size(name, sides, prompt_keys)
+    rows = min(value * (1 - value) / variance + 1, size.at_most) if variance > 1e-12 else size.at_least
     return Estimate(value, wilson(value, rows))
 
 
@@ -80,7 +92,7 @@ def difference(
     name: str, first: Sequence[Terms], second: Sequence[Terms], prompt_keys: Sequence[str]
 ) -> Estimate | None:
     """The second minus the first, on the same rows."""
-    old, new = _statistic(name, first), _statistic(name, second)
+    old, new = _statistic(name, first, prompt_keys), _statistic(name, second, prompt_keys)
     if not (old and new):
         return None
     value, variance, groups = _jackknife(lambda weights: new(weights) - old(weights), prompt_keys)
@@ -89,8 +101,36 @@ def difference(
     if not METRICS[name].is_share:
         return Estimate(value, student(value, variance, groups - 1))
     # Bonett and Price add one discordant pair each way. Without that, a few pairs that agree would look certain.
-    variance += 2 / (len(set(prompt_keys)) + 2) ** 2
-    return Estimate(value, student(value, variance, groups - 1, (-1.0, 1.0)))
+    size = _sample_size(name, first, prompt_keys)
+    variance += 2 / (size.at_least + 2) ** 2
+    return Estimate(value, student(value, variance, min(groups - 1, size.freedom), (-1.0, 1.0)))
+
+
+def _sample_size(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> _SampleSize:
+    """The rarer label limits an AUC: 3 bad answers among 1,000 are worth 9 rows."""
+    if not METRICS[name].is_auc:
+        return _SampleSize(len(sides), prompts := len(set(prompt_keys)), prompts - 1)
+
+    def worth(good: int, bad: int) -> float:
+        """As many coin tosses as have the variance of an AUC at chance (Mann and Whitney)."""
+        return 3 * good * bad / (good + bad + 1)
+
+    answers = (sum(len(side[name][label]) for side in sides) for label in (0, 1))
+    by_label = _prompts_by_label(name, sides, prompt_keys)
+    return _SampleSize(worth(*answers), worth(*by_label), min(by_label) - 1)
+
+
+def _prompts_by_label(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> list[int]:
+    """How many prompts have a good answer, and how many a bad one."""
+    rows = list(zip(sides, prompt_keys, strict=True))
+    return [len({key for side, key in rows if side[name][label]}) for label in (0, 1)]
+
+
+def too_few_for_auc(good: int, bad: int) -> str:
+    return (
+        f"There is no AUC, because it needs good answers to at least {_AUC_PROMPTS} prompts and bad answers to "
+        f"as many. The rows have {good:,} good and {bad:,} bad answers."
+    )
 
 
 def standing(name: str, interval: Sequence[float] | None) -> str | None:
@@ -122,9 +162,12 @@ def _jackknife(statistic: Statistic, prompt_keys: Sequence[str]) -> tuple[float,
     return value, (groups - 1) * float(np.var(left_out)), groups
 
 
-def _statistic(name: str, sides: Sequence[Terms]) -> Statistic | None:
+def _statistic(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> Statistic | None:
     if not sides:
         return None
+    if METRICS[name].is_auc:
+        has_enough = min(_prompts_by_label(name, sides, prompt_keys)) >= _AUC_PROMPTS
+        return _auc([side[name] for side in sides]) if has_enough else None
     if name == "controlled_win_rate":
         return _at_equal_length(*np.array([(side["win_rate"][0], side["length_gap"]) for side in sides], float).T)
     if name == "score" and "labels" in sides[0]:
@@ -134,6 +177,22 @@ def _statistic(name: str, sides: Sequence[Terms]) -> Statistic | None:
         return lambda weights: float(np.mean([score(weights[None])[0] for score in scores]))
     numerators, denominators = np.array([side[name] for side in sides], float).T
     return lambda weights: float(weights @ numerators / (weights @ denominators))
+
+
+def _auc(rows: Sequence[Sequence[Sequence[float]]]) -> Statistic:
+    """The chance that a good answer has a higher value than a bad one. Ties count as they do in `won`."""
+    good, bad = (
+        np.array(sorted((value, at) for at, row in enumerate(rows) for value in row[label])).T for label in (0, 1)
+    )
+    good_rows, bad_rows = good[1].astype(int), bad[1].astype(int)
+    beaten, not_above = (bad[0].searchsorted(good[0] + shift) for shift in (-_ROUNDING, _ROUNDING))
+
+    def under(weights: Floats) -> float:
+        below, own = np.append(0, weights[bad_rows].cumsum()), weights[good_rows]
+        pairs = own.sum() * below[-1]  # 0 if one of the jackknife's groups holds every answer with a label
+        return float(own @ (below[beaten] + below[not_above]) / (2 * pairs)) if pairs else 0.5
+
+    return under
 
 
 def macro_f1(truths: Sequence[str], said: Sequence[str | None]) -> Callable[[Floats], Floats]:

@@ -5,13 +5,13 @@ Each function gives one row's terms in some metrics: a numerator and a denominat
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, permutations
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from lmbase.data.messages import Example, as_words, identity, prompt_key_of
 from lmbase.data.records import Placed, place_of
-from lmbase.data.rows import PREFERENCES, DataKind, Row, roles_of
+from lmbase.data.rows import LABELLED, PREFERENCES, RANKINGS, DataKind, Row, roles_of
 from lmbase.metrics.intervals import won
 
 if TYPE_CHECKING:
@@ -21,12 +21,17 @@ if TYPE_CHECKING:
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
 
 
-def new_result(place: Placed, example: Example, *, has_answer: bool = True) -> dict[str, Any]:
-    """A result that identifies its row, and has no terms yet."""
+def new_result(place: Placed, example: Example, kind: DataKind, *, has_answer: bool = True) -> dict[str, Any]:
+    """A result that identifies its row, and has no terms yet. A bad answer is never the `expected` one."""
     prompt, answers = as_words(example)
-    texts = dict(zip(("expected", *roles_of(len(answers))[1:]), answers, strict=False)) if has_answer else {}
+    names = ["expected", *roles_of(len(answers))[1:]]
+    ratings: dict[str, Any] = {"ranks": list(example.ranks)} if kind == RANKINGS else {}
+    if kind == LABELLED:
+        names = ["expected" if is_good else "rejected" for is_good in example.labels]
+        ratings = {"labels": list(example.labels)}
+    texts = dict(zip(names, answers, strict=False)) if has_answer else {}
     keys = {"id": identity(example), "topic": prompt_key_of(example)}
-    return {**keys, **place_of(place), "prompt": prompt, **texts, "model": {}}
+    return {**keys, **place_of(place), "prompt": prompt, **texts, **ratings, "model": {}}
 
 
 def by_row(rows: Sequence[Row], values: Sequence["Tensor"]) -> Iterator[list["Tensor"]]:
@@ -35,22 +40,70 @@ def by_row(rows: Sequence[Row], values: Sequence["Tensor"]) -> Iterator[list["Te
     return (list(islice(remaining, len(row.sequences))) for row in rows)
 
 
-def likelihood(kind: DataKind, logps: Sequence["Tensor"], reference: Sequence["Tensor"] = ()) -> dict[str, Any]:
-    """The loss, and a pair's accuracies, from the token log-probabilities of each of the row's sequences."""
-    learned = logps[:1] if kind == PREFERENCES else logps
-    terms = {"loss": [-sum(float(tokens.sum()) for tokens in learned), sum(map(len, learned))]}
-    if kind != PREFERENCES:
-        return terms
-    chosen, rejected = logps
-    gaps = {"likelihood_accuracy": float(chosen.mean() - rejected.mean())}
+def ordered_pairs(row: Row) -> list[tuple[int, int]]:
+    """The positions of every two answers of which the first is better. Without ranks, the earlier one is."""
+    ranks = [at if answer.rank is None else answer.rank for at, answer in enumerate(row.answers)]
+    return [(i, j) for i, j in permutations(range(len(ranks)), 2) if ranks[i] < ranks[j]]
+
+
+def share_won(gaps: Sequence[float]) -> list[float]:
+    """One row's terms in an accuracy over its pairs. The row counts once, however many pairs it has."""
+    return [fmean(won(gap)[0] for gap in gaps), 1]
+
+
+def likelihood(
+    kind: DataKind, row: Row, logps: Sequence["Tensor"], reference: Sequence["Tensor"] = ()
+) -> dict[str, Any]:
+    """From the token log-probabilities of each of the row's sequences. The loss is that of its good answers."""
+    if kind == LABELLED:
+        terms = _of_labels(row, logps, reference)
+        return terms | (_of_pairs(row, logps, reference) if len(row.answers) > 1 else {})
+    if kind in (PREFERENCES, RANKINGS):
+        return _loss(logps[:1]) | _of_pairs(row, logps, reference)
+    return _loss(logps)
+
+
+def _total(logps: Sequence["Tensor"]) -> float:
+    return sum(float(tokens.sum()) for tokens in logps)
+
+
+def _loss(logps: Sequence["Tensor"]) -> dict[str, Any]:
+    return {"loss": [-_total(logps), sum(map(len, logps))]} if logps else {}
+
+
+def _of_pairs(row: Row, logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> dict[str, Any]:
+    pairs, terms = ordered_pairs(row), {}
+    values = {"likelihood_accuracy": [tokens.mean() for tokens in logps]}
     if reference:
-        gaps["accuracy"] = float((chosen.sum() - reference[0].sum()) - (rejected.sum() - reference[1].sum()))
-        terms["log_ratio_margin"] = [gaps["accuracy"], 1]
-    for name, gap in gaps.items():
-        terms[name] = won(gap)
-        if len(chosen) < len(rejected):
-            terms[f"shorter_{name}"] = terms[name]
+        values["accuracy"] = ratios = [new.sum() - old.sum() for new, old in zip(logps, reference, strict=True)]
+        terms["log_ratio_margin"] = [fmean(float(ratios[i] - ratios[j]) for i, j in pairs), 1]
+    shorter = [(i, j) for i, j in pairs if len(logps[i]) < len(logps[j])]
+    for name, own in values.items():
+        for key, among in ((name, pairs), (f"shorter_{name}", shorter)):
+            if among:
+                terms[key] = share_won([float(own[i] - own[j]) for i, j in among])
     return terms
+
+
+def _of_labels(row: Row, logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> dict[str, Any]:
+    good, bad = _by_label(row, logps)
+    terms = _loss([tokens for answer in good for tokens in answer])
+    terms["likelihood_auc"] = [[_total(answer) / sum(map(len, answer)) for answer in own] for own in (good, bad)]
+    if reference:
+        terms["reward_auc"] = ratios = [
+            [_total(new) - _total(old) for new, old in zip(ours, theirs, strict=True)]
+            for ours, theirs in zip((good, bad), _by_label(row, reference), strict=True)
+        ]
+        named = zip(("good_log_ratio", "bad_log_ratio"), ratios, strict=True)
+        terms |= {name: [sum(own), len(own)] for name, own in named if own}
+    return terms
+
+
+def _by_label(row: Row, values: Sequence["Tensor"]) -> list[list[list["Tensor"]]]:
+    """The good answers and then the bad ones, each as the values of its sequences."""
+    remaining = iter(values)
+    answers = [(answer.label, list(islice(remaining, len(answer.sequences)))) for answer in row.answers]
+    return [[own for label, own in answers if label == is_good] for is_good in (True, False)]
 
 
 def answer(text: str, *, stopped: bool) -> dict[str, Any]:

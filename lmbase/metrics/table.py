@@ -15,21 +15,29 @@ class MetricInfo(NamedTuple):
     training_label: str = ""  # replaces `label` for a training run, where the metric needs other words
     from_samples: bool = False  # A training run has it only if it writes sample answers.
     on_loss_scale: bool = False  # In a training run, its scale depends on the settings of the loss.
+    is_auc: bool = False  # It compares every good answer with every bad one, across rows.
 
 
+_ANSWERS, _ANSWERS_AND_REFERENCE = ("answers",), ("reference", "answers")
 METRICS = {
     "loss": MetricInfo("Loss per token", -1, depends_on=("tokens",), training_label="Loss", on_loss_scale=True),
-    "accuracy": MetricInfo("Preference accuracy", 1, True, ("reference",)),
-    "shorter_accuracy": MetricInfo("Preference accuracy where chosen is shorter", 1, True, ("reference",)),
+    "accuracy": MetricInfo("Preference accuracy", 1, True, _ANSWERS_AND_REFERENCE),
+    "shorter_accuracy": MetricInfo("Preference accuracy where chosen is shorter", 1, True, _ANSWERS_AND_REFERENCE),
+    "reward_auc": MetricInfo("Reward AUC", 1, True, _ANSWERS_AND_REFERENCE, is_auc=True),
     "margin": MetricInfo("Reward margin", span=UNBOUNDED, on_loss_scale=True),
-    "likelihood_accuracy": MetricInfo("Likelihood accuracy", 1, True),
-    "shorter_likelihood_accuracy": MetricInfo("Likelihood accuracy where chosen is shorter", 1, True),
-    "log_ratio_margin": MetricInfo("Log-ratio margin", depends_on=("reference",), span=UNBOUNDED),
+    "likelihood_accuracy": MetricInfo("Likelihood accuracy", 1, True, _ANSWERS),
+    "shorter_likelihood_accuracy": MetricInfo("Likelihood accuracy where chosen is shorter", 1, True, _ANSWERS),
+    "likelihood_auc": MetricInfo("Likelihood AUC", 1, True, _ANSWERS, is_auc=True),
+    "log_ratio_margin": MetricInfo("Log-ratio margin", depends_on=_ANSWERS_AND_REFERENCE, span=UNBOUNDED),
+    "good_log_ratio": MetricInfo("Log-ratio of good answers", depends_on=_ANSWERS_AND_REFERENCE, span=UNBOUNDED),
+    "bad_log_ratio": MetricInfo("Log-ratio of bad answers", depends_on=_ANSWERS_AND_REFERENCE, span=UNBOUNDED),
+    "good_token_logp": MetricInfo("Log-probability per token, good answers", span=UNBOUNDED),
+    "bad_token_logp": MetricInfo("Log-probability per token, bad answers", span=UNBOUNDED),
     "chosen_token_logp": MetricInfo("Log-probability per token, chosen", span=UNBOUNDED),
     "rejected_token_logp": MetricInfo("Log-probability per token, rejected", span=UNBOUNDED),
     "kl": MetricInfo(
         "KL from the reference, per token",
-        depends_on=("reference", "tokens"),
+        depends_on=("reference", "tokens", "answers"),
         training_label="KL from the starting model, per token",
     ),
     "drawn_kl": MetricInfo("KL on the model's samples, per answer", depends_on=("reference",)),

@@ -184,7 +184,7 @@ def test_another_encoder_a_newer_index_and_a_damaged_one_are_refused(encoder_fol
         shutil.copytree("why", copy)
     tiny.make_encoder(initializer_range=0.1).save_pretrained("swapped/encoder")
     with closing(sqlite3.connect("newer/index/index.sqlite")) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     segment = min(Path("cut/index").glob("*.npy"))
     segment.write_bytes(segment.read_bytes()[:150])
     shutil.rmtree("gone/index")

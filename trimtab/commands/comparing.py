@@ -16,9 +16,11 @@ from lmbase.runs import ROW_RESULTS, Run, read_lines
 from trimtab.results import evaluation
 from trimtab.resuming import flat, with_defaults
 
+Results = list[dict[str, Any]]
 _NOT_COMPARABLE = {
     "tokens": "they tokenize the rows differently",
     "reference": "their references differ",
+    "answers": "they score different answers of the rows, or rate them differently",
     "judge": "their judges, or the answers that they were judged against, differ",
     "tasks": "their tasks are scored differently",
 }
@@ -30,7 +32,8 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     runs = list(map(Run, folders))
     root = os.path.commonpath([folder.resolve() for folder in folders])
     names = [os.path.relpath(folder.resolve(), root) for folder in folders]
-    rows = _paired(runs)
+    results = list(map(_results, runs))
+    rows = _paired(runs, _without_unread(results))
     found = list(_metrics(runs, rows))
     verdicts = [
         evaluation.verdict(
@@ -45,6 +48,13 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     for (at, name), (basis, reason) in product(enumerate(names[1:]), _NOT_COMPARABLE.items()):
         if apart := [metric["label"] for metric in found if basis in metric["apart"][at]]:
             verdicts.append(f"Not compared for {name}, because {reason}: {'; '.join(apart)}.")
+    if bad := max(map(len, results)) - len(rows):
+        verdicts.append(f"{bad:,} rows with only a bad answer are left out, because not every run read them.")
+    is_rated = any(result.keys() & {"labels", "ranks"} for own in results for result in own)
+    if is_rated and (bad or any("answers" in keys for metric in found for keys in metric["apart"])):
+        verdicts.append(
+            f"To compare the models on the same answers, run `task: evaluate` on each with {_kind(results)}."
+        )
     if any("tasks" in keys for metric in found for keys in metric["apart"]):
         verdicts.append(
             "To compare task scores, evaluate each model again with the same `tasks` and a new `output`."
@@ -72,7 +82,7 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     }
 
 
-def _results(run: Run) -> list[dict[str, Any]]:
+def _results(run: Run) -> Results:
     _ = run.metrics
     if run.task == "attribution":
         raise InputError(
@@ -85,14 +95,34 @@ def _results(run: Run) -> list[dict[str, Any]]:
     return results
 
 
-def _paired(runs: Sequence[Run]) -> list[tuple[ExampleResult, ...]]:
+def _kind(results: Sequence[Results]) -> str:
+    """The setting that makes an evaluation read all the answers that any of these runs read."""
+    is_ranked = any("ranks" in result for own in results for result in own)
+    return f"`data.kind: {'rankings' if is_ranked else 'labels'}`"
+
+
+def _without_unread(results: Sequence[Results]) -> list[Results]:
+    """A run that does not read labels, such as `sft`, has left out the bad answers."""
+    if all(any("labels" in result for result in own) for own in results):
+        return list(results)
+    return [[result for result in own if any(result.get("labels", [True]))] for own in results]
+
+
+def _answers_of(result: ExampleResult) -> tuple[str, list[int]]:
+    """Which answers the row has, and how it ranks them. A bad answer has rank 1, like a rejected one."""
+    ranks = result.get("ranks") or [int(not is_good) for is_good in result.get("labels", ())]
+    return result["id"], ranks or [0, 1][: 1 + ("rejected" in result)]
+
+
+def _paired(runs: Sequence[Run], results: Sequence[Results]) -> list[tuple[ExampleResult, ...]]:
     """Rows are matched by their text, so neither their order nor their file matters."""
-    results = list(map(_results, runs))
-    # An `sft` run on pairs does not read their rejected side.
-    has_pairs = all(any("rejected" in result for result in own) for own in results)
+    # Of the same row, `sft` reads the best answer, `bpo` the best and the worst, and `pairs: all` every answer.
+    ranked = {any("ranks" in result for result in own) for own in results}
+    has_pairs = all(any({"expected", "rejected"} <= result.keys() for result in own) for own in results)
+    reads_alike = ranked == {True} or (ranked == {False} and has_pairs)
 
     def key(result: ExampleResult) -> str:
-        return str(result["id"] if has_pairs else result["id"].partition("-")[0])
+        return str(result["id"] if reads_alike else result["id"].partition("-")[0])
 
     keys = [Counter(map(key, own)) for own in results]
     for at, run in enumerate(runs):
@@ -106,8 +136,8 @@ def _paired(runs: Sequence[Run]) -> list[tuple[ExampleResult, ...]]:
                 f"Only {runs[owner].path} has {in_words(example)}, {example['prompt'][-60:]!r}. Run `task: "
                 "evaluate` on each with the same `data.eval` or `tasks`, and compare those runs."
             )
-    order = sorted(range(len(results[0])), key=lambda at: key(results[0][at]))
-    rows = zip(order, zip(*(sorted(own, key=key) for own in results), strict=True), strict=True)
+    order = sorted(range(len(results[0])), key=lambda at: _answers_of(results[0][at]))
+    rows = zip(order, zip(*(sorted(own, key=_answers_of) for own in results), strict=True), strict=True)
     return [row for _, row in sorted(rows, key=lambda entry: entry[0])]
 
 
@@ -142,7 +172,8 @@ def _metrics(runs: Sequence[Run], rows: Sequence[tuple[ExampleResult, ...]]) -> 
             if not all(values):
                 continue
             tokens = [{"tokens": [side[1] for row in one if (side := row.get("loss"))]} for one in sides]
-            contexts = [basis | counts for basis, counts in zip(bases, tokens, strict=True)]
+            answers = [{"answers": [_answers_of(row[at]) for row in shared]} for at in range(len(runs))]
+            contexts = [a | b | c for a, b, c in zip(bases, tokens, answers, strict=True)]
             apart = [[key for key in info.depends_on if c.get(key) != contexts[0].get(key)] for c in contexts[1:]]
             gaps = [
                 None if keys else intervals.difference(name, sides[0], side, prompt_keys)

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from align.objectives.table import OBJECTIVES
 from attribution.config import NAMES
 from lmbase.data.records import in_words
+from lmbase.data.rows import LABELLED
 from lmbase.metrics.table import METRICS
 from lmbase.progress import duration
 from lmbase.runs import ROW_RESULTS, Run, read_lines
@@ -24,7 +26,16 @@ _CURVES = {
     "Stability ratio": {"Training": "stability_ratio"},
     "Gradient norm": {"Training": "grad_norm"},
 }
-_HEADLINES = ("win_rate", "score", "accuracy", "loss", "kl", "entropy", "stop_rate")
+# The same for labelled answers, where TRL's keys mean other things.
+_LABELLED_CURVES = {
+    "Loss": _CURVES["Loss"],
+    "Rewards": {"Good answers": "rewards/chosen", "Bad answers": "rewards/rejected"},
+    "Reward margin": {"Training": "rewards/margins", "Held out": "eval_rewards/margins"},
+    "KL baseline, per answer": {"Training": "kl"},
+    "Stability ratio": _CURVES["Stability ratio"],
+    "Gradient norm": _CURVES["Gradient norm"],
+}
+_HEADLINES = ("win_rate", "score", "accuracy", "reward_auc", "loss", "kl", "entropy", "stop_rate")
 
 
 def _samples(results: Sequence[Mapping[str, Any]], headings: Mapping[str, str]) -> list[Sample]:
@@ -35,6 +46,7 @@ def _samples(results: Sequence[Mapping[str, Any]], headings: Mapping[str, str]) 
     for result in answered[:MOST_SAMPLES]:
         sides = [(heading, result[role]["answer"]) for role, heading in headings.items() if role in result]
         sides += [("Answer in the data", result["expected"])] if result.get("expected") else []
+        sides += [("Bad answer in the data", result["rejected"])] if result.get("labels") == [False] else []
         samples.append(
             Sample(result["prompt"], sides, ", ".join(filter(None, (result.get("task"), in_words(result)))))
         )
@@ -53,7 +65,14 @@ def _changes(results: Sequence[Mapping[str, Any]], name: str) -> list[float]:
 
 def _histogram(results: Sequence[Mapping[str, Any]]) -> Chart | None:
     """A histogram of the per-row results, which shows what a mean hides."""
+    if ratios := [row["model"]["reward_auc"] for row in results if "reward_auc" in row["model"]]:
+        series = {name: [value for own in ratios for value in own[at]] for at, name in enumerate(("Good", "Bad"))}
+        return charts.histograms("Log-ratios of held-out answers", series, "Model minus reference, in nats")
     if margins := [row["model"]["log_ratio_margin"][0] for row in results if "log_ratio_margin" in row["model"]]:
+        if any("ranks" in row for row in results):
+            return charts.histogram(
+                "Mean margins of held-out rankings", margins, "Better minus worse log-ratio, in nats"
+            )
         return charts.histogram("Margins of held-out pairs", margins, "Chosen minus rejected log-ratio, in nats")
     changes = _changes(results, "loss")
     return charts.histogram(
@@ -65,7 +84,8 @@ def training_report(run: Run) -> ReportBody:
     metrics, results, log = run.metrics, read_lines(run, ROW_RESULTS), read_lines(run, "log.jsonl")
     train, before, after = metrics["train"], metrics.get("before", {}), metrics.get("eval", {})
     plots, kept = [], train.get("kept_step", train["steps"])
-    for title, lines in _CURVES.items():
+    is_labelled = OBJECTIVES[run.task].data_kind == LABELLED
+    for title, lines in (_LABELLED_CURVES if is_labelled else _CURVES).items():
         series = {name: [(row["step"], row[key]) for row in log if key in row] for name, key in lines.items()}
         if title == "Loss" and after:
             series["Held out"] = sorted([(0, before["loss"]), *series["Held out"], (kept, after["loss"])])
@@ -73,15 +93,16 @@ def training_report(run: Run) -> ReportBody:
             plots.append(charts.curves(title, series))
     plots.insert(1, _histogram(results))  # beside the loss
     tiles, tables, verdicts = [], [], ["No rows were held out, so the model was not evaluated. Set `data.eval`."]
-    if "accuracy" in after:
-        tiles.append(_tile("Held-out accuracy", after["accuracy"], after.get("accuracy_interval")))
+    for name, label in (("accuracy", "Held-out accuracy"), ("reward_auc", "Held-out reward AUC")):
+        if name in after:
+            tiles.append(_tile(label, after[name], after.get(f"{name}_interval")))
     if after:
         tiles.append(Tile("Held-out loss", f"{after['loss']:.3f}", f"{before['loss']:.3f} before training"))
         tables, verdicts = [training.held_out_table(run)], metrics.get("warnings", [])
     if "kept_step" in train:
         tiles.append(Tile("Kept model", f"step {kept:,}", f"which had the best held-out {train['kept_by']}"))
     if "margin" in after:
-        tiles.append(Tile("Reward margin", f"{after['margin']:.3f}", f"over {after['rows']:,} held-out pairs"))
+        tiles.append(Tile("Reward margin", f"{after['margin']:.3f}", f"over {after['rows']:,} held-out rows"))
     tiles.append(
         Tile("Steps", f"{train['steps']:,}", f"on {train['rows']:,} rows, in {duration(train['seconds'])}")
     )

@@ -110,6 +110,23 @@ def histogram(title: str, values: Sequence[float], x_label: str, *, higher_is_be
     return Chart(title, image[0])
 
 
+def histograms(title: str, series: Mapping[str, Sequence[float]], x_label: str) -> Chart | None:
+    """Two overlaid histograms. Each shows shares of its own series, so that a short one can still be seen."""
+    if not (every := [value for values in series.values() for value in values]):
+        return None
+    with _drawing(image := list[str]()) as axes:
+        edges = np.histogram_bin_edges([0, *every], 24)
+        for (name, values), colour in zip(series.items(), (BLUE, ORANGE), strict=True):
+            if values:
+                shares = np.histogram(values, edges)[0] / len(values)
+                axes.stairs(shares, edges, fill=True, color=colour, alpha=0.55, label=f"{name} ({len(values):,})")
+        axes.axvline(0, color=GREY, linewidth=1)
+        axes.set(xlabel=x_label, ylabel="Share")
+        axes.grid(axis="y")
+        axes.legend()
+    return Chart(title, image[0])
+
+
 def bars(title: str, entries: Sequence[Bar], x_label: str) -> Chart | None:
     if not entries:
         return None

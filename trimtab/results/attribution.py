@@ -16,12 +16,17 @@ MEANING = (
     "A higher score means that training on the row makes this answer more likely. Only the order of the scores "
     "is meaningful. A row's percentile is the share of rows that score the same or lower."
 )
-# How a pair's answer is introduced, by its side and by whether the pair supports the query's answer.
+_PUSHED_UP = {"chosen": "Chosen", "good": "Labelled good", "better": "Ranked high"}
+_PUSHED_DOWN = {"rejected": "Rejected", "bad": "Labelled bad", "worse": "Ranked low"}
+# How a row's answer is introduced, by its side and by whether the row supports the query's answer.
 SIDES = {
-    ("chosen", True): "Chosen (encourages this answer): ",
-    ("chosen", False): "Chosen (competes with this answer): ",
-    ("rejected", True): "Rejected (competes with this answer): ",
-    ("rejected", False): "Rejected (discourages this answer): ",
+    (side, supports): f"{title} ({effect} this answer): "
+    for titles, effects in (
+        (_PUSHED_UP, ("encourages", "competes with")),
+        (_PUSHED_DOWN, ("competes with", "discourages")),
+    )
+    for side, title in titles.items()
+    for supports, effect in zip((True, False), effects, strict=True)
 }
 _SHOWN_GROUPS = 10
 

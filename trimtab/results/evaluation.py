@@ -8,7 +8,7 @@ from rich.table import Column, Table
 
 from lmbase.chat.reasoning import final_answer
 from lmbase.errors import quoted
-from lmbase.metrics.intervals import ExampleResult, standing
+from lmbase.metrics.intervals import ExampleResult, standing, too_few_for_auc
 from lmbase.metrics.table import METRICS
 from lmbase.progress import duration
 from lmbase.runs import ROW_RESULTS, Run, read_lines
@@ -99,7 +99,7 @@ def verdicts(metrics: Mapping[str, Any], results: Sequence[ExampleResult]) -> li
     for name, task, group in each_metric(metrics):
         if name in group.get("difference", {}):
             standings.append(Standing(name, task, standing(name, group["difference"][f"{name}_interval"])))
-        elif METRICS[name].depends_on in (("reference",), ("judge",)) and (interval := values[f"{name}_interval"]):
+        elif _is_relative(name) and (interval := values[f"{name}_interval"]):
             # These already compare the model with the reference, and 0.5 is a tie.
             among = of_data if against_data and METRICS[name].depends_on == ("judge",) else standings
             among.append(Standing(name, task, standing(name, [end - 0.5 for end in interval])))
@@ -122,6 +122,9 @@ def verdicts(metrics: Mapping[str, Any], results: Sequence[ExampleResult]) -> li
         sentences.append(
             f"{len(seen):,} of the rows have a prompt that the model was trained on, which inflates its scores."
         )
+    labels = [label for row in results if "likelihood_auc" in row["model"] for label in row["labels"]]
+    if labels and "likelihood_auc" not in values:
+        sentences.append(too_few_for_auc(labels.count(True), labels.count(False)))
     if "loss" in values and "loss" in metrics.get("reference", {}) and "loss" not in metrics["difference"]:
         sentences.append("The two losses are not compared, because the models tokenize the rows differently.")
     if values.get("judge_consistency", 1) < _CONSISTENCY:
@@ -136,6 +139,10 @@ def verdicts(metrics: Mapping[str, Any], results: Sequence[ExampleResult]) -> li
             f"{1 - stopped:.0%} of the answers were truncated. Read some, or raise `samples.max_new_tokens`."
         )
     return [*filter(None, sentences), *metrics.get("warnings", ())]
+
+
+def _is_relative(name: str) -> bool:
+    return METRICS[name].is_share and bool({"reference", "judge"}.intersection(METRICS[name].depends_on))
 
 
 def verdict(subject: str, other: str, standings: Iterable[Standing], rows: Iterable[AnsweredRow] = ()) -> str:

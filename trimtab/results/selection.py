@@ -35,5 +35,6 @@ def selected_table(run: Run, most: int) -> Table:
     table.caption = f"{len(rows) - most:,} more rows are listed in metrics.json" if len(rows) > most else None
     for row in rows[:most]:
         place = f"{Path(row['file']).name}:{row['line']}"
-        table.add_row(*row_of(place, end_of(row["prompt"]), start_of(row["completion"])))
+        label = f"Labelled {row['side']}: " if "side" in row else ""
+        table.add_row(*row_of(place, end_of(row["prompt"]), label + start_of(row["completion"])))
     return table

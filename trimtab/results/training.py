@@ -41,7 +41,8 @@ def kept_step(run: Run) -> str:
 
 def held_out_table(run: Run) -> Table:
     before, after = run.metrics["before"], run.metrics["eval"]
-    table = Table(f"{after['rows']} held-out rows", "Before", "After")
+    labelled = " ({good_answers} good and {bad_answers} bad answers)" if "good_answers" in after else ""
+    table = Table(("{rows} held-out rows" + labelled).format_map(after), "Before", "After")
     table.caption = "In brackets: 95% intervals" if any(key.endswith("_interval") for key in after) else None
     labels = {name: metric.training_label or metric.label for name, metric in METRICS.items()}
     for name in dict.fromkeys([*METRICS, *OBJECTIVES[run.task].held_out_metrics]):

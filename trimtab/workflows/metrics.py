@@ -25,6 +25,11 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
             "`train.num_train_epochs` in `space` has no effect, because `train.max_steps` is set. Remove one."
         )
     objective = OBJECTIVES[trial.task]
+    if "loss.pairs" in sweep.space:
+        raise InputError(
+            "`loss.pairs` cannot be searched, because it also decides which held-out pairs are measured. Train "
+            "each model, run `task: evaluate` on each with `data.kind: rankings`, and compare those runs."
+        )
     testable = [f"eval.{name}" for name in (*objective.test_metrics, "kl")]
     if sweep.test and sweep.goal not in testable:
         raise InputError(
@@ -51,6 +56,16 @@ def needs_held_out(sweep: SweepRecipe) -> bool:
 
 def read(run: Run, name: str) -> float:
     numbers = {key: value for key, value in flat(run.metrics, ["format_version"]) if type(value) in (int, float)}
+    if (
+        name not in numbers
+        and "eval.good_answers" in numbers
+        and name.removeprefix("eval.") in OBJECTIVES[run.task].held_out_metrics
+    ):
+        raise InputError(
+            f"`{name}` was not measured: the held-out rows have {numbers['eval.good_answers']:,} good and "
+            f"{numbers['eval.bad_answers']:,} bad answers, which is too few. Raise `recipe.data.eval_fraction` or "
+            "set `recipe.data.eval`, and set a new `output`."
+        )
     if name not in numbers:
         raise _unknown(name, list(numbers), " Fix the name, and set a new `output`.")
     return float(numbers[name])

@@ -17,7 +17,7 @@ import xxhash
 
 from align.config import TrainingRecipe
 from align.evaluation.config import EvaluateRecipe
-from align.objectives.table import OBJECTIVES
+from align.objectives.table import objective_of
 from lmbase import processes
 from lmbase.data.rows import COMPLETIONS, PREFERENCES, PROMPTS
 from lmbase.data.tables import Table
@@ -247,7 +247,7 @@ class Sweep(Workflow):
 
 def _test_digest(file: str, trial: TrainingRecipe) -> str:
     """Reading the test file now finds its mistakes before any trial runs."""
-    kind = OBJECTIVES[trial.task].data_kind
+    kind = objective_of(trial).data_kind
     kinds = (PREFERENCES, COMPLETIONS, PROMPTS) if kind == COMPLETIONS else (kind,)
     return _digest([record.fields for record in Table.read(file, None, trial.data.columns, kinds).records])
 
