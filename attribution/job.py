@@ -8,6 +8,7 @@ from align.config import with_precision_of
 from attribution.config import AttributionRecipe
 from attribution.corpus import READS_VERDICTS, read_corpus
 from attribution.explained import ExplainedModel
+from lmbase.data.splits import check_threshold
 from lmbase.jobs import Job
 from lmbase.pinning import pinned, pinned_data
 from lmbase.runs import LABELS, earlier_run
@@ -20,6 +21,8 @@ def prepare(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
     data = pinned_data(explained.corpus_config(), earlier)
     is_first_release = explained.reads_as_first_release or _began_in_first_release(Path(recipe.output))
     raw = read_corpus(data, explained.data_kinds, as_first_release=is_first_release)
+    if not explained.trained or data.label_threshold != explained.trained.recipe.data.label_threshold:
+        check_threshold(data.label_threshold, [raw.table])
 
     from attribution.stages import AttributionJob
 

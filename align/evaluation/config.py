@@ -7,12 +7,10 @@ from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
 from lmbase.data.config import RenderingConfig, Source, weights_of
-from lmbase.data.rows import LABELLED, PREFERENCES, RANKINGS
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
 RUBRIC = "Which reply is more helpful, correct and clear? Length in itself is no merit."
-KINDS = {"pairs": PREFERENCES, "labels": LABELLED, "rankings": RANKINGS}
 
 
 class EvalData(RenderingConfig):

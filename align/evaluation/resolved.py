@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from align.evaluation.config import RUBRIC, AnswersConfig, EvalData, EvaluateRecipe
 from align.evaluation.overlap import trained_prompts
+from align.evaluation.reading import read_table
 from align.training_run import TrainingRun
 from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.chat.requests import Sampling
-from lmbase.data.rows import COMPLETIONS, PREFERENCES, PROMPTS
-from lmbase.data.tables import Table
 from lmbase.errors import InputError
 from lmbase.models.hub import locate_model
 from lmbase.pinning import pinned
@@ -63,8 +62,7 @@ class ResolvedEvaluation:
         judged_by = earlier.get("judge", {}).get("model")
         self.judge = pinned(as_section(recipe.judge.model), judged_by, "name") if recipe.judge else None
         self.data = data = self._data(recipe.data)
-        kinds = (PREFERENCES, COMPLETIONS, PROMPTS)
-        self.table = Table.read(data.eval, data.eval_limit, data.columns, kinds) if data.eval else None
+        self.table = read_table(data, self.trained and self.trained.recipe) if data.eval else None
         # Without a table, the rows are those that the training run held out.
         self.has_rows = bool(self.table or (self.trained and "eval" in self.trained.run.metrics))
         self._check()

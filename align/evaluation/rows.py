@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from align.evaluation.config import KINDS
 from align.evaluation.models import EvaluatedModel
+from align.evaluation.reading import asked_kind
 from align.evaluation.resolved import ResolvedEvaluation
 from lmbase.data.cache.storage import SourceToTokenize, tokenized
 from lmbase.data.messages import Example, Text, identity, prompt_key_of
 from lmbase.data.records import Record, place_of
 from lmbase.data.report import DataReport, Renders, render_table
 from lmbase.data.rows import Row, fingerprint
-from lmbase.data.splits import divide
+from lmbase.data.splits import check_threshold, divide
 from lmbase.data.stats import masks, statistics_of, summarize, summarize_text
 from lmbase.data.tables import Table, TableSchema
 from lmbase.errors import InputError, RowError
@@ -70,7 +70,7 @@ class EvalRows:
         """A row with only a prompt is shown without the placeholder for its answer."""
         if not model.local:
             return []
-        found = masks(self.data_report.rows[:shown], model.local.template.tokenizer)
+        found = masks(self.data_report.rows[:shown], model.local.template.tokenizer, self.kind)
         if not self.items[0].has_answer:
             return [mask | {"text": mask["text"][:1]} for mask in found]
         return found
@@ -90,7 +90,9 @@ def _held_out(resolved: ResolvedEvaluation) -> Table:
     recipe, data, is_first_release = trained.recipe, trained.recipe.data, trained.is_first_release
     name, source, limit = ("eval", data.eval, data.eval_limit) if data.eval else ("train", data.train, data.limit)
     kinds = (trained.objective.data_kind,)
-    schema = TableSchema.read(source, limit, data.columns, kinds, as_first_release=is_first_release)
+    schema = TableSchema.read(
+        source, limit, data.columns, kinds, as_first_release=is_first_release, label_threshold=data.label_threshold
+    )
     trusts = resolved.specs["model"].config.trust_remote_code
     with on_behalf_of(whereabouts(trained.run)):
         start = locate_model(recipe.model, recipe.revision, trust_remote_code=trusts)
@@ -104,6 +106,9 @@ def _held_out(resolved: ResolvedEvaluation) -> Table:
             "cannot be found. Restore the file, or give other rows as `data.eval`."
         )
     held = found.rows if data.eval else found.rows[divide(found.rows, data, recipe.seed).held_out]
-    if resolved.data.kind:
-        schema = TableSchema.read(source, limit, data.columns, (KINDS[resolved.data.kind],))
+    if kind := asked_kind(resolved.data):
+        given = resolved.data.label_threshold
+        threshold = data.label_threshold if given is None else given
+        schema = TableSchema.read(source, limit, data.columns, (kind,), label_threshold=threshold)
+        check_threshold(given, [schema])
     return Table.of(schema, held[: resolved.data.eval_limit].records())

@@ -249,7 +249,8 @@ def _test_digest(file: str, trial: TrainingRecipe) -> str:
     """Reading the test file now finds its mistakes before any trial runs."""
     kind = objective_of(trial).data_kind
     kinds = (PREFERENCES, COMPLETIONS, PROMPTS) if kind == COMPLETIONS else (kind,)
-    return _digest([record.fields for record in Table.read(file, None, trial.data.columns, kinds).records])
+    table = Table.read(file, None, trial.data.columns, kinds, label_threshold=trial.data.label_threshold)
+    return _digest([record.fields for record in table.records])
 
 
 def _digest(content: Any) -> str:
