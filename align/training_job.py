@@ -91,7 +91,7 @@ class TrainingJob(Job):
             "findings": {
                 "train": stats.statistics_of(rows.summaries(), list(data.held_out.summaries()), "tokens")
             },
-            "masks": stats.masks(rows[:shown], self.template.tokenizer),
+            "masks": stats.masks(rows[:shown], self.template.tokenizer, self.setup.objective.data_kind),
             "model": self._preview,
             "estimates": estimates | Fitting(self.setup, data.train).estimates(),
         }

@@ -26,11 +26,12 @@ Column = Literal[
     "scores",
     "ranks",
     "votes",
+    "comparisons",
     "label",
     "ignore",
 ]
 Columns = dict[Column, str | list[str]]
-_MAY_BE_LISTS = ("candidates", "scores", "ranks", "votes", "ignore")
+_MAY_BE_LISTS = ("candidates", "scores", "ranks", "votes", "comparisons", "ignore")
 
 
 def named_in(theirs: str | list[str]) -> list[str]:
@@ -103,6 +104,8 @@ class RenderingConfig(Section):
     columns: Columns = Field(default_factory=dict)
     """Maps Trimtab's field names to the names in your file, as in `{prompt: question}`. `ignore` lists fields that
     must not be read."""
+    label_threshold: float | None = Field(default=None, allow_inf_nan=False)
+    """For `task: kto`, where the labels are ratings: an answer is good if its rating is at least this."""
     max_length: int = Field(default=1024, ge=8)
     """The maximum number of tokens in a prompt plus its answer. Longer rows are truncated, oldest text first."""
     max_dropped: Annotated[float, MAY_CHANGE] = Field(default=0.25, ge=0, le=1)

@@ -7,9 +7,9 @@ on a turn but `weight`, `loss_weight` and `train`.
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from lmbase.data.layouts import Fields, Layout
+from lmbase.data.layouts import Layout
 from lmbase.data.messages import MAX_NESTING, structure
-from lmbase.data.records import Struct, field_key
+from lmbase.data.records import Fields, Struct, field_key
 from lmbase.errors import RowError
 
 _LABELS = {"false": False, "0": False, "true": True, "1": True}

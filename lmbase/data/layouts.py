@@ -1,23 +1,23 @@
 """The layouts that rows come in, such as Alpaca or ShareGPT, and how each is converted to an example.
 
-A row of candidates with scores, ranks or votes becomes one pair: its best candidate against its worst.
+A row of rated candidates becomes one pair, its best candidate against its worst, or else a whole ranking.
 To add a layout, write its conversion function and add an entry to `LAYOUTS`.
 """
 
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lmbase.data import messages
+from lmbase.data.candidates.ratings import RATINGS, Ratings, is_rated, ratings_of
+from lmbase.data.candidates.selection import ONLY_TWO, Selection, best_and_worst, whole_ranking
 from lmbase.data.messages import MAX_TURNS, Chat, Example, Text, Turns, is_learned, structure, to_turns, turn
-from lmbase.data.records import field_key
+from lmbase.data.records import Fields
 from lmbase.data.rows import COMPLETIONS, PREFERENCES, PROMPTS, DataKind
-from lmbase.errors import InputError, LeftOut, RowError, quoted
+from lmbase.errors import LeftOut, RowError
 
-Fields = Mapping[str, Any]
 # Other names for a field, used when a row does not have Trimtab's name for it.
 ALIASES = {
     "messages": ("conversations", "conversation"),
@@ -37,11 +37,8 @@ _TURNS = re.compile(r"""(?s)\s*\[\s*\{.*?["'](role|from)["']\s*:\s*["'](user|ass
 PROMPT_FIELDS = {"prompt", "instruction", "messages", *ALIASES["instruction"], *ALIASES["messages"]}
 CONTEXT = ("system", "tools", "chat_template_kwargs")  # optional in every layout
 _PAIR, _ALPACA, _EXTRAS = PREFERENCES.roles, ("input", "history"), ("thinking", "label")
-_RATINGS = ("scores", "ranks", "votes")
-_RANKED = _ALPACA + _RATINGS
-# For a candidate that is an object: the keys of its text, and the keys of its rating with their signs.
-_TEXTS = ("response", "text", "content", "answer", "completion", "output")
-_INLINE_RATINGS = {"score": 1, "overall_score": 1, "rating": 1, "reward": 1, "rank": -1}
+_RANKED = _ALPACA + RATINGS
+Select = Callable[[list[Any], Ratings], Selection]
 
 
 class Layout(NamedTuple):
@@ -51,6 +48,7 @@ class Layout(NamedTuple):
     kind: DataKind
     takes: tuple[str, ...] = ()  # the optional fields, besides `CONTEXT`
     test: Callable[[Fields], bool] = lambda row: True
+    rank: Callable[[Fields], Example] | None = None  # converts a row with all its candidates
 
     def fits(self, row: Fields) -> bool:
         return all(name in row for name in self.needs) and self.test(row)
@@ -82,7 +80,9 @@ def _explicit(row: Fields, *names: str) -> Example:
         if any(message["role"] != "system" for message in missing):
             raise RowError("`prompt` differs from the prompt that is repeated inside the answer")
         answers = tuple(missing + answer for answer in answers)
-    return _implicit(dict(zip(names, answers, strict=True))) if names == _PAIR else conversation(answers[0])
+    if names == _PAIR:
+        return _implicit(dict(zip(names, answers, strict=True)))
+    return _branching(*map(to_turns, answers)) if len(names) > 1 else conversation(answers[0])
 
 
 def _implicit(row: Fields) -> Example:
@@ -94,10 +94,14 @@ def _implicit(row: Fields) -> Example:
         dialogue = messages.is_transcript(shared)
         start = messages.split_transcript(shared) if dialogue else max(shared.rfind(" "), shared.rfind("\n"), 0)
         return Text(shared[:start], (chosen[start:], rejected[start:]), is_request=dialogue)
-    chosen, rejected = to_turns(chosen), to_turns(rejected)
-    differ = (index for index, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b)
-    start = next(differ, min(len(chosen), len(rejected)))
-    return Chat(chosen[:start], (chosen[start:], rejected[start:]))
+    return _branching(to_turns(chosen), to_turns(rejected))
+
+
+def _branching(*chats: Turns) -> Chat:
+    """The turns that all the conversations start with are the prompt."""
+    differ = (at for at, turns in enumerate(zip(*chats, strict=False)) if turns.count(turns[0]) < len(turns))
+    start = next(differ, min(map(len, chats)))
+    return Chat(chats[0][:start], tuple(chat[start:] for chat in chats))
 
 
 def conversation(turns: Turns) -> Chat:
@@ -156,83 +160,24 @@ def _is_ranked(row: Fields) -> bool:
     return isinstance(row["output"], list) and all(isinstance(output, str) for output in row["output"])
 
 
-def _ranked(row: Fields) -> Example:
+def _outputs(row: Fields) -> list[Any]:
     if not _is_ranked(row) or not row["output"]:
         raise RowError("`output` is not a list of answers")
-    if any(name in row for name in _RATINGS):
-        return _rated(_alpaca)({**row, "candidates": row["output"]})
-    return _alpaca({**row, "chosen": row["output"][0], "rejected": row["output"][-1]}, *_PAIR)
+    return list(row["output"])
 
 
-def _is_rated(row: Fields) -> bool:
-    """A list of candidates without ratings does not say which of them is better."""
-    return any(name in row for name in _RATINGS) or any(map(_inline_rating, _list_in(row, "candidates")))
+def _first_and_last_output(row: Fields) -> Example:
+    outputs = _outputs(row)
+    if any(name in row for name in RATINGS):
+        return _rated(_alpaca, best_and_worst)({**row, "candidates": outputs})
+    example = _alpaca({**row, "chosen": outputs[0], "rejected": outputs[-1]}, *_PAIR)
+    return replace(example, remarks=(ONLY_TWO,) * (len(outputs) > 2))
 
 
-def _list_in(row: Fields, name: str) -> list[Any]:
-    """For checks of a whole file, which ignore a malformed row. That row is dropped later, with its reason."""
-    try:
-        return list(structure(row, name, list))
-    except RowError:
-        return []
-
-
-def check_votes(source: str, rows: Sequence[Fields]) -> None:
-    """Votes that count the candidates from 0 would reverse every pair."""
-    cast = {str(vote).strip() for row in rows if "votes" in row for vote in _votes(row)}
-    last = max([2, *(len(_list_in(row, "candidates")) for row in rows)])
-    if cast & {"0", "0.0"} and not cast & {f"{last}", f"{last}.0"}:
-        raise InputError(
-            f"The votes of {source} have 0 but never {last}, so they seem to count from 0. Trimtab "
-            "numbers the candidates from 1, and reads 0 as a tie. Add 1 to each vote."
-        )
-
-
-def _votes(row: Fields) -> list[Any]:
-    cast = row["votes"] if isinstance(row["votes"], list) else _list_in(row, "votes") or [row["votes"]]
-    return [vote for vote in cast if vote not in (None, "")]
-
-
-def _scores(row: Fields, candidates: list[Any]) -> list[float]:
-    """Higher is better: the score, minus the rank, or the number of votes."""
-    if "votes" in row:
-        votes = [_number(vote, "vote") for vote in _votes(row)]
-        if not set(votes) <= set(range(len(candidates) + 1)):
-            raise RowError("a vote is not a candidate's number (counting from 1) or 0 for a tie")
-        ties, *counts = (votes.count(number) for number in range(len(candidates) + 1))
-        return [float(count if max(counts) > ties else 0) for count in counts]
-    for name, sign in (("scores", 1), ("ranks", -1)):
-        if name in row:
-            return [sign * _number(value, name[:-1]) for value in structure(row, name, list)]
-    if not (own := next(filter(None, map(_inline_rating, candidates)), None)):
-        raise RowError("the candidates have no scores, ranks or votes")
-    return [_INLINE_RATINGS[own] * _number(_by_key(candidate).get(own), own) for candidate in candidates]
-
-
-def _by_key(candidate: Any) -> dict[str, Any]:
-    fields = candidate.items() if isinstance(candidate, dict) else ()
-    return {field_key(key): value for key, value in fields if value is not None}
-
-
-def _inline_rating(candidate: Any) -> str | None:
-    fields = _by_key(candidate)
-    return next((name for name in _INLINE_RATINGS if fields.get(name) is not None), None)
-
-
-def _candidate_text(candidate: Any) -> Any:
-    fields = _by_key(candidate)
-    if fields and not fields.keys() & set(_TEXTS):
-        raise RowError(f"a candidate has no text under any of the keys {', '.join(_TEXTS)}")
-    return next((fields[name] for name in _TEXTS if name in fields), candidate)
-
-
-def _number(value: Any, name: str) -> float:
-    try:
-        if math.isfinite(number := float(value)):
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise RowError(f"a {name} is {quoted(value, 20)}, not a number such as 4.5")
+def _all_outputs(row: Fields) -> Example:
+    outputs = _outputs(row)
+    order = {} if any(name in row for name in RATINGS) else {"ranks": list(range(len(outputs)))}
+    return _rated(_alpaca, whole_ranking)({**row, **order, "candidates": outputs})
 
 
 def _of(convert: Callable[..., Example], *names: str) -> Callable[[Fields], Example]:
@@ -240,20 +185,22 @@ def _of(convert: Callable[..., Example], *names: str) -> Callable[[Fields], Exam
     return lambda row: convert(row, *names)
 
 
-def _rated(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
-    def best_against_worst(row: Fields) -> Example:
+def _rated(convert: Callable[..., Example], select: Select) -> Callable[[Fields], Example]:
+    def convert_selected(row: Fields) -> Example:
         candidates = structure(row, "candidates", list)
         if len(candidates) < 2:
             raise RowError("it has fewer than two candidates")
-        scores = _scores(row, candidates)
-        if len(scores) != len(candidates):
-            raise RowError(f"it has {len(candidates)} candidates, but {len(scores)} scores or ranks")
-        if (best := max(scores)) == (worst := min(scores)):
-            raise LeftOut("the candidates tie, so none is better than another")
-        chosen, rejected = (_candidate_text(candidates[scores.index(score)]) for score in (best, worst))
-        return replace(convert({**row, "chosen": chosen, "rejected": rejected}, *_PAIR), scores=(best, worst))
+        answers, scores, ranks, remarks = select(candidates, ratings_of(row, candidates))
+        names = [f"candidates[{at}]" for at in range(len(answers))] if ranks else _PAIR
+        example = convert({**row, **dict(zip(names, answers, strict=True))}, *names)
+        return replace(example, scores=scores, ranks=ranks, remarks=remarks)
 
-    return best_against_worst
+    return convert_selected
+
+
+def _with_candidates(name: str, prompt: str, convert: Callable[..., Example], takes: tuple[str, ...]) -> Layout:
+    pair, ranking = (_rated(convert, select) for select in (best_and_worst, whole_ranking))
+    return Layout(name, (prompt, "candidates"), pair, PREFERENCES, takes, is_rated, ranking)
 
 
 def _unanswered(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
@@ -278,15 +225,21 @@ LAYOUTS = (
     ),
     Layout("messages alone", ("messages",), _unanswered(_continued), PROMPTS, (), _is_open),
     Layout("messages", ("messages",), lambda row: conversation(_messages(row)), COMPLETIONS, ("label",)),
-    Layout("Alpaca with ranked outputs", ("instruction", "output"), _ranked, PREFERENCES, _RANKED, _is_ranked),
+    Layout(
+        "Alpaca with ranked outputs",
+        ("instruction", "output"),
+        _first_and_last_output,
+        PREFERENCES,
+        _RANKED,
+        _is_ranked,
+        _all_outputs,
+    ),
     Layout("Alpaca", ("instruction", "output"), _of(_alpaca, "output"), COMPLETIONS, (*_ALPACA, "thinking")),
     Layout("explicit-prompt pairs", ("prompt", *_PAIR), _of(_explicit, *_PAIR), PREFERENCES),
     Layout("Alpaca pairs", ("instruction", *_PAIR), _of(_alpaca, *_PAIR), PREFERENCES, _ALPACA),
     Layout("implicit-prompt pairs", _PAIR, _implicit, PREFERENCES),
-    Layout("candidates", ("prompt", "candidates"), _rated(_explicit), PREFERENCES, _RATINGS, _is_rated),
-    Layout(
-        "Alpaca with candidates", ("instruction", "candidates"), _rated(_alpaca), PREFERENCES, _RANKED, _is_rated
-    ),
+    _with_candidates("candidates", "prompt", _explicit, RATINGS),
+    _with_candidates("Alpaca with candidates", "instruction", _alpaca, _RANKED),
     Layout(
         "messages and a rejected answer",
         ("messages", "rejected"),
@@ -299,6 +252,19 @@ LAYOUTS = (
     Layout("prompts alone", ("prompt",), _unanswered(_explicit), PROMPTS),
     Layout("instructions alone", ("instruction",), _unanswered(_alpaca), PROMPTS, _ALPACA),
 )
+
+
+def last_answer(row: Fields, layout: Layout) -> Example:
+    """The row's example, with every turn before its last answer as the prompt. A label is about that answer."""
+    example = layout.convert(row)
+    if not isinstance(example, Chat) or not example.learn_history:
+        return example
+    # `conversation` ends at an earlier answer if the last one has a `weight` of 0.
+    if isinstance(row[name := layout.needs[-1]], list) or name == "messages":
+        turns = _messages(row) if name == "messages" else to_turns(row[name])
+        if not is_learned([message for message in turns if message["role"] == "assistant"][-1]):
+            raise LeftOut("the answer is marked as one that should not be learned")
+    return replace(example, learn_history=False)
 
 
 def with_turns_parsed(row: Fields) -> Fields:

@@ -52,10 +52,12 @@ _LAST_SPEAKER = "\n\nAssistant:"
 
 @dataclass(frozen=True, kw_only=True)
 class _Rated:
-    """What the data says about an example's answers. Each tuple is empty, or has one value per answer."""
+    """What the data says about an example's answers. A rating is left empty, or given for every answer."""
 
     labels: tuple[bool, ...] = field(default=(), compare=False)  # whether the answer is good
     scores: tuple[float, ...] = field(default=(), compare=False)  # higher is better
+    ranks: tuple[int, ...] = field(default=(), compare=False)  # how many of the answers are better
+    remarks: tuple[str, ...] = field(default=(), compare=False)  # for the data report, on how they were selected
 
 
 @dataclass(frozen=True)
@@ -86,17 +88,21 @@ class Text(_Rated):
         else:
             answers = tuple([turn("assistant", answer.strip())] for answer in self.answers)
         prompt = _transcript_turns(self.prompt)[:-1] if self.is_transcript else [turn("user", self.prompt)]
-        return Chat(prompt, answers, labels=self.labels, scores=self.scores)
+        return Chat(
+            prompt, answers, labels=self.labels, scores=self.scores, ranks=self.ranks, remarks=self.remarks
+        )
 
 
 Example = Chat | Text
 
 
 def single_answer(example: Example, index: int) -> Example:
-    """The example with only one of its answers, and that answer's label and score."""
+    """The example with only one of its answers, and that answer's ratings."""
     one = slice(index, index + 1)
     answers: Any = example.answers[one]
-    return replace(example, answers=answers, labels=example.labels[one], scores=example.scores[one])
+    return replace(
+        example, answers=answers, labels=example.labels[one], scores=example.scores[one], ranks=example.ranks[one]
+    )
 
 
 def turn(role: str, content: str) -> Message:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from lmbase.errors import InputError
 
 MAX_ROW_CHARACTERS = 4_000_000
+Fields = Mapping[str, Any]
 Rows = Iterator[tuple[int, Any]]  # each row's line number and fields
 
 

@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, combinations, takewhile
+from itertools import chain, combinations, takewhile, zip_longest
 
 import numpy as np
 import xxhash
@@ -169,10 +169,8 @@ class Renderer:
 def _answers(example: Example, sequences: list[Tokens]) -> tuple[Answer, ...]:
     """A single answer owns all the sequences. Where there are several answers, each has exactly one."""
     groups = [(sequence,) for sequence in sequences] if len(example.answers) > 1 else [tuple(sequences)]
-    return tuple(
-        Answer(group, example.labels[i] if example.labels else None, example.scores[i] if example.scores else None)
-        for i, group in enumerate(groups)
-    )
+    ratings = example.labels, example.scores, example.ranks
+    return tuple(Answer(*own) for own in zip_longest(groups, *ratings))
 
 
 def question_of(example: Example, at: int = -1) -> str:

@@ -2,13 +2,13 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from lmbase.data.messages import Chat, Example
-from lmbase.data.records import Record, RowNote, commonest, where
-from lmbase.data.rows import Row
+from lmbase.data.records import Record, RowNote, commonest, in_words, place_of, where
+from lmbase.data.rows import LABELLED, RANKINGS, Row
 from lmbase.data.tables import Table, TableSchema
 from lmbase.errors import InputError, LeftOut, RowError
 
@@ -45,11 +45,25 @@ class Observations:
     faults: int = 0  # dropped rows that count toward `max_dropped`
     uses_template: bool = False
     unread: list[str] = field(default_factory=list)  # keys of messages, and fields that only later rows have
+    answers: int = 0  # in the kept rows
+    bad_answers: int = 0
+    remarks: dict[str, dict[str, Any]] = field(default_factory=dict)  # each one's first place and count of `rows`
 
     def add(self, other: "Observations") -> None:
         self.faults += other.faults
         self.uses_template |= other.uses_template
         self.note_unread(other.unread)
+        self.answers += other.answers
+        self.bad_answers += other.bad_answers
+        for remark, found in other.remarks.items():
+            self.remarks.setdefault(remark, found | {"rows": 0})["rows"] += found["rows"]
+
+    def note_kept(self, record: Record, example: Example) -> None:
+        self.uses_template |= isinstance(example, Chat)
+        self.answers += len(example.answers)
+        self.bad_answers += example.labels.count(False)
+        for remark in example.remarks:
+            self.remarks.setdefault(remark, place_of(record) | {"rows": 0})["rows"] += 1
 
     def note_unread(self, names: Iterable[str]) -> None:
         for name in names:
@@ -92,7 +106,20 @@ class DataReport:
             "cut": [note.as_json() for note in self.truncated[:most]],
             "dropped": [note.as_json() for note in self.dropped[:most]],
             **({"also_dropped": dict(unlisted.most_common(most))} if unlisted else {}),
+            **self._feedback(),
         }
+
+    def _feedback(self) -> dict[str, Any]:
+        """The counts of labels or candidates in the kept rows."""
+        seen, found = self.seen, dict[str, Any]()
+        if self.schema.kind == LABELLED:
+            counts = {"good": seen.answers - seen.bad_answers, "bad": seen.bad_answers}
+            found["labels"] = counts | {"fields": self.schema.label_fields}
+        elif self.schema.kind == RANKINGS:
+            found["candidates"] = seen.answers
+        if seen.remarks:
+            found["remarks"] = [own | {"reason": remark} for remark, own in seen.remarks.items()]
+        return found
 
     def show(self) -> None:
         log.log(
@@ -100,6 +127,7 @@ class DataReport:
             f"{self.schema.source} (layout: {self.schema.layout}): {self.read} rows read, {len(self.rows)} kept "
             f"({len(self.truncated)} of them truncated), {len(self.dropped)} dropped"
             + (f"\n  ignored fields: {', '.join(self.unread[:20])}" if self.unread else "")
+            + "".join(f"\n  {line}" for line in feedback_notes(self._feedback()))
             + commonest(self.dropped)
             + "".join(f"\n  truncated {where(note)}: {note.reason}" for note in self.truncated[:3]),
         )
@@ -116,6 +144,18 @@ class DataReport:
             f"{commonest(self.dropped)}\nThe fields are {fields}, read in the layout '{self.schema.layout}'. "
             f"Fix the rows, or {fix if self.rows else 'map the right fields in `data.columns`'}."
         )
+
+
+def feedback_notes(data_report: Mapping[str, Any]) -> Iterator[str]:
+    """What a report's JSON says about labels and candidates, as lines to print."""
+    if labels := data_report.get("labels"):
+        origin = f", from {' and '.join(labels['fields'][:5])}" if labels["fields"] else ""
+        yield f"labels: {labels['good']:,} good and {labels['bad']:,} bad answers{origin}"
+    if candidates := data_report.get("candidates"):
+        yield f"candidates: {candidates:,} in all"
+    for remark in data_report.get("remarks", ()):
+        more = f" and {remark['rows'] - 1:,} more" if remark["rows"] > 1 else ""
+        yield f"kept {in_words(remark)}{more}: {remark['reason']}"
 
 
 def render_table(table: Table, renderer: Renders, max_dropped: float) -> DataReport:
@@ -145,7 +185,7 @@ def render_records(
             seen.faults += not isinstance(error, LeftOut)
             yield RenderedRecord(record, None, None, str(error))
             continue
-        seen.uses_template |= isinstance(example[1], Chat)
+        seen.note_kept(record, example[1])
         seen.note_unread(f"{key} (in a message)" for key in renderer.unread_keys(example[1]))
         row = replace(row, file=record.file) if record.file else row
         yield RenderedRecord(record, example[0], row, " and ".join(cuts))

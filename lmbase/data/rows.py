@@ -90,13 +90,21 @@ class Row:
     def prompt(self) -> Ids:
         return self.sequences[0].prompt
 
+    @property
+    def digest(self) -> bytes:
+        """Of all that decides what the row teaches. Ratings do so only with a bad answer or a ranking."""
+        tokens = b"".join(sequence.digest for sequence in self.sequences)
+        if not any(answer.label is False or answer.rank is not None for answer in self.answers):
+            return tokens
+        return tokens + ascii([answer[1:] for answer in self.answers]).encode()
+
 
 def sequences_of(rows: Iterable[Row]) -> list[Tokens]:
     return [sequence for row in rows for sequence in row.sequences]
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
-    return xxhash.xxh3_128_hexdigest(b"".join(sequence.digest for sequence in sequences_of(rows)))
+    return xxhash.xxh3_128_hexdigest(b"".join(row.digest for row in rows))
 
 
 def shared_length(a: Ids, b: Ids) -> int:

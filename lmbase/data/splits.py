@@ -2,6 +2,7 @@
 
 import logging
 import random
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,9 +15,9 @@ from lmbase.data.cache.rows import CachedRows, Numbers
 from lmbase.data.cache.storage import SourceToTokenize, TokenizedSource, tokenized
 from lmbase.data.config import DataConfig, weights_of
 from lmbase.data.messages import Example
-from lmbase.data.records import Record, place_of, where
+from lmbase.data.records import Record, commonest, place_of, where
 from lmbase.data.rendering import Renderer
-from lmbase.data.rows import Answer, DataKind, Row
+from lmbase.data.rows import LABELLED, Answer, DataKind, Row
 from lmbase.data.sources import files_of, name_of
 from lmbase.data.tables import TableSchema
 from lmbase.data.templates import Template
@@ -98,9 +99,27 @@ def open_sources(
     opened = {}
     for name, source, limit in (("train", config.train, config.limit), ("eval", config.eval, config.eval_limit)):
         if source is not None:
-            schema = TableSchema.read(source, limit, config.columns, (kind,), as_first_release=as_first_release)
+            schema = TableSchema.read(
+                source,
+                limit,
+                config.columns,
+                (kind,),
+                as_first_release=as_first_release,
+                label_threshold=config.label_threshold,
+            )
             opened[name] = SourceToTokenize(source, limit, schema)
+    check_threshold(config.label_threshold, [source.schema for source in opened.values()])
     return opened
+
+
+def check_threshold(threshold: float | None, schemas: Sequence[TableSchema]) -> None:
+    if threshold is None or any(schema.uses_threshold for schema in schemas):
+        return
+    if any(schema.kind == LABELLED for schema in schemas):
+        reason = f"the rows of {schemas[0].source} already say good or bad, and have no ratings to compare with it"
+    else:
+        reason = "only `task: kto` turns ratings into labels"
+    raise InputError(f"`data.label_threshold` has no effect, because {reason}. Remove it.")
 
 
 def render_splits(
@@ -122,7 +141,34 @@ def render_splits(
         config = config.model_copy(update={"eval_limit": DEFAULT_EVAL_LIMIT})
     train, held, mixture = divide(rows, config, seed)
     held_out = found["eval"].rows if "eval" in found else rows[held]
+    if found["train"].report.schema.kind == LABELLED:
+        _check_both_labels(found["train"], rows[train], rows[held], config)
     return Splits(rows[train].in_pieces(), held_out, found, mixture, config.eval_limit)
+
+
+def _label_counts(rows: CachedRows) -> Counter[bool]:
+    return Counter(label for row in rows.summaries() for label in row.labels)
+
+
+def _check_both_labels(source: TokenizedSource, train: CachedRows, held: CachedRows, config: DataConfig) -> None:
+    if len(counts := _label_counts(train)) > 1:
+        return
+    [is_good], report = counts, source.report
+    present, absent = ("good", "bad") if is_good else ("bad", "good")
+    if count := _label_counts(held)[not is_good]:
+        fix = f"Its {absent} answers ({count}) are all held out. Add more, or set `data.eval_fraction: 0`."
+    elif _label_counts(source.rows)[not is_good]:
+        fix = f"The mixture samples none of its {absent} answers. Give their source a larger `weight`."
+    else:
+        ways = [f"Add {absent} answers"]
+        ways += [f"{'raise' if is_good else 'lower'} `data.label_threshold`"] * report.schema.uses_threshold
+        ways += ["raise `data.limit`"] * bool(config.limit) + ["fix the dropped rows"] * bool(report.seen.faults)
+        fix = ", or ".join(ways + ["use `task: sft`"] * is_good) + "." + commonest(report.dropped)
+    fields = " and ".join(report.schema.label_fields[:5])
+    raise InputError(
+        f"{report.schema.source}: all {counts.total():,} training answers are labelled {present} by {fields}, and "
+        f"KTO needs both good and bad ones. {fix}"
+    )
 
 
 def divide(rows: Sequence[Row], config: DataConfig, seed: int) -> Division:
@@ -182,6 +228,11 @@ def show(splits: Splits) -> None:
     for part in splits.mixture:
         log.info("Mixture: {drawn} training rows were sampled from the {rows} rows of {source}".format(**part))
     log.info(f"Training on {len(splits.train)} rows, with {len(splits.held_out)} held out")
+    if splits.sources["train"].report.schema.kind == LABELLED and len(own := _label_counts(splits.held_out)) == 1:
+        log.warning(
+            f"Every held-out answer is labelled {'good' if own[True] else 'bad'}, so the held-out metrics cannot "
+            "compare good answers with bad ones. Hold out more rows, or set `data.eval`"
+        )
     if seen := splits.overlap:
         log.warning(
             f"{len(seen)} held-out rows (the first on {where(seen[0])}) have a prompt that is also trained on, "

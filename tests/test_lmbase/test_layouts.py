@@ -222,7 +222,7 @@ def test_a_pair_that_cannot_be_told_has_a_reason(row, reason):
 
 
 def test_a_bare_list_of_answers_is_not_taken_for_a_ranking():
-    with pytest.raises(InputError, match="with `scores`, `ranks` or `votes`"):
+    with pytest.raises(InputError, match="with `scores`, `ranks`, `votes` or"):
         example({"prompt": "Hi", "responses": THREE})
 
 

@@ -84,7 +84,7 @@ def test_three_answers_share_a_prompt_and_keep_their_own_labels_and_scores():
         ([prompt + "[cats<|end|>]"], False, 1.0),
         ([prompt + "[fish<|end|>]"], True, 2.0),
     ]
-    roles = ["answer 1", "answer 2", "answer 3"]
+    roles = ["good", "bad", "good"]
     assert [mask["side"] for mask in masks([row], TOKENIZER)] == roles
     assert list(statistics_of([summarize(row)], None, "tokens")["lengths"]) == ["prompt", *roles, "row"]
 

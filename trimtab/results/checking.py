@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lmbase.data.records import in_words
+from lmbase.data.report import feedback_notes
 from lmbase.progress import duration
 from trimtab.terminal import console, inert, row_of, say
 
@@ -75,6 +76,7 @@ def data_report_notes(data_report: Mapping[str, Any]) -> Iterator[str]:
     if unread := data_report.get("unread_fields"):
         yield f"ignored fields: {', '.join(unread[:20])}"
     yield from (f"warning: {doubt}" for doubt in data_report.get("doubts", ()))
+    yield from feedback_notes(data_report)
     dropped = data_report["dropped"]
     counts = Counter(entry["reason"] for entry in dropped) + Counter(data_report.get("also_dropped"))
     for reason, count in counts.most_common(10):
@@ -114,6 +116,15 @@ def _findings(stats: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
         "contradictions": "These pairs reverse an earlier pair's preference, so the two cancel out",
         "overlap": "These held-out rows share a prompt with a training row, so the metrics are optimistic",
     }
+    if "labels" in stats:
+        yield "{good:,} answers are labelled good, and {bad:,} bad.".format(**stats["labels"]), False
+        problems["duplicates"] = "These rows repeat an earlier answer and its label, so it counts twice"
+        problems["contradictions"] = "These rows give an earlier answer the opposite label, so the two cancel out"
+    if counts := stats.get("candidates"):
+        each = "{fewest}" if counts["fewest"] == counts["most"] else "{fewest} to {most}"
+        words = f"Rows have {each} candidates, which make {{pairs:,}} pairs that do not tie."
+        yield (words + " Rows with scores: {scored_rows:,}.").format(**counts), False
+        problems["contradictions"] = "These rows rank two candidates in the opposite order to an earlier row"
     for key, words in problems.items():
         if stats[key]:
             yield f"{words}: {_places(stats[key])}.", True
@@ -124,9 +135,10 @@ def _findings(stats: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
         share, (low, high) = bias["chosen_longer"], bias["interval"]
         is_biased = abs(share - 0.5) >= _BIAS and not low <= 0.5 <= high
         words = (
-            f"The chosen answer is the longer one in {share:.0%} of the pairs whose answers differ in length "
-            f"(95% interval: {low:.0%} to {high:.0%})."
-        )
+            f"The best candidate is longer than the worst in {share:.0%} of the rows where they differ in length"
+            if counts
+            else f"The chosen answer is the longer one in {share:.0%} of the pairs whose answers differ in length"
+        ) + f" (95% interval: {low:.0%} to {high:.0%})."
         yield words + " The model could learn length alone. Consider `loss.ld_alpha`." * is_biased, is_biased
 
 

@@ -113,7 +113,7 @@ class CachedRows(Sequence[Row]):
         return (key for part in self._slices("prompt_key") for key in part["prompt_key"].to_pylist())
 
     def summaries(self) -> Iterator[RowSummary]:
-        for part in self._slices("line", "file", "prompt_key", "answers", "lengths", "labels", "scores"):
+        for part in self._slices("line", "file", "prompt_key", "answers", "lengths", "labels", "scores", "ranks"):
             for line, file, prompt_key, *of_answers in zip(*part.to_pydict().values(), strict=True):
                 place = Record(line, None, self.table.files[file])
                 yield RowSummary(place, prompt_key, *map(tuple, of_answers))

@@ -47,10 +47,11 @@ INDEX = pa.schema(
         "longest": pa.int32(),  # the tokens of its longest sequence
         "tokens": pa.int32(),  # of all the sequences of a training row
         "unshared": pa.int32(),  # the same, with each shared prefix counted once
-        "answers": pa.list_(pa.uint64()),  # this and the next three are those of `RowSummary`
+        "answers": pa.list_(pa.uint64()),  # this and the next four are those of `RowSummary`
         "lengths": pa.list_(pa.int32()),
         "labels": pa.list_(pa.bool_()),
         "scores": pa.list_(pa.float64()),
+        "ranks": pa.list_(pa.int32()),
         "added_tokens": pa.list_(pa.int32()),  # those of the tokenizer's added tokens that it has
     }
 )
@@ -67,7 +68,7 @@ TOKENS = pa.schema(
 class TokenizedBatch(NamedTuple):
     index_part: Any
     tokens_part: Any
-    digests: bytes  # of each kept sequence, for the fingerprint
+    digests: bytes  # of each kept row, for the fingerprint
     seen: Observations
 
 
@@ -91,7 +92,7 @@ class BatchTokenizer:
             [row and _as_json(_stored(record.fields)) for row, record in zip(rows, records, strict=True)],
         ]
         index = pa.RecordBatch.from_pylist(list(map(self._entry, results)), INDEX)
-        digests = b"".join(sequence.digest for own in sequences for sequence in own)
+        digests = b"".join(row.digest for row in rows if row)
         return TokenizedBatch(index, pa.record_batch(columns, TOKENS), digests, seen)
 
     def _entry(self, result: RenderedRecord) -> dict[str, Any]:
@@ -116,6 +117,7 @@ class BatchTokenizer:
             "lengths": summary.lengths,
             "labels": summary.labels,
             "scores": summary.scores,
+            "ranks": summary.ranks,
             "added_tokens": list(set(joined[self._is_added.take(joined, mode="clip")].tolist())),
         }
 

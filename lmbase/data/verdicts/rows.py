@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from lmbase.data.layouts import Fields, Layout
+from lmbase.data.layouts import Layout
+from lmbase.data.records import Fields
 from lmbase.data.rows import COMPLETIONS
 from lmbase.data.verdicts import spellings
 from lmbase.data.verdicts.spellings import Evidence, UnreadableVerdict, field_name, meaning, spelling

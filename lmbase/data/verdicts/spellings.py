@@ -1,6 +1,7 @@
 """The names that a verdict goes by, and the values that mean good and bad."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ _BLANKS = {"", "nan", "null", "none", "n/a", "[]", "{}"}
 # Separators between letters, and the skin tone or presentation selector of an emoji.
 _NOISE = re.compile(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])|[\U0001f3fb-\U0001f3ff\ufe0f]|^:|:$")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _AFFIXES = re.compile(r"^(is|was|user|human|answer|response)+(?=.{4})|(?<=.{4})(value|type|flag)$")
 _LONGEST_VALUE, _DEEPEST = 40, 3
 
@@ -80,6 +82,17 @@ def meaning(value: Any) -> bool | None:
 
 def is_number(value: Any) -> bool:
     return bool(_NUMBER.fullmatch(spelling(value)))
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number, also as a spreadsheet writes it. A boolean is none, and nor is the ambiguous 1,000."""
+    if isinstance(value, bool | dict | list):
+        return None
+    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    with suppress(ValueError):
+        number = float(text if _THOUSANDS.fullmatch(text) else text.replace(",", "."))
+        return number if math.isfinite(number) and "_" not in text else None
+    return None
 
 
 @lru_cache(maxsize=1024)

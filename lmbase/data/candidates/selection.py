@@ -1,0 +1,97 @@
+"""Which of a row's candidates become its answers: the best and the worst, or all of them, best first."""
+
+import math
+from statistics import mean
+from typing import Any, NamedTuple
+
+from lmbase.data.candidates.ratings import Ratings, check_count, number, text_of
+from lmbase.data.verdicts.spellings import UnreadableVerdict, as_number, spelling
+from lmbase.errors import LeftOut, RowError, quoted
+
+_TIE = "the candidates tie, so none is better than another"
+_CYCLE = "its comparisons go round in a cycle, so the candidates in the cycle tie"
+_TRUTHS = {"true": 1.0, "false": 0.0}
+ONLY_TWO = "only its best and worst candidates are used (`task: bpo` with `loss.pairs: all` uses them all)"
+
+
+class Selection(NamedTuple):
+    answers: tuple[Any, ...]  # best first
+    scores: tuple[float, ...] = ()
+    ranks: tuple[int, ...] = ()
+    remarks: tuple[str, ...] = ()
+
+
+def best_and_worst(candidates: list[Any], ratings: Ratings) -> Selection:
+    scores = [ratings.sign * number(value, ratings.name) for value in ratings.values]
+    if len(scores) != len(candidates):
+        raise RowError(f"it has {len(candidates)} candidates, but {len(scores)} scores or ranks")
+    ends = scores.index(max(scores)), scores.index(min(scores))
+    has_cycle = bool(ratings.compared and ratings.compared.has_cycle)
+    if not (pair := ratings.compared.widest_win if ratings.compared else ends) or pair[0] == pair[1]:
+        raise LeftOut(_CYCLE if has_cycle else _TIE)
+    remarks = (ONLY_TWO,) * (len(candidates) > 2) + (_CYCLE,) * has_cycle
+    return Selection(tuple(text_of(candidates[at]) for at in pair), tuple(scores[at] for at in pair), (), remarks)
+
+
+def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
+    """Empty and unrated candidates are left out, and equal ones become one with their mean rating."""
+    check_count(len(candidates))
+    if len(ratings.values) != len(candidates):
+        raise UnreadableVerdict(
+            f"the row has {len(candidates)} candidates, but {len(ratings.values)} {ratings.name}s. Give one for "
+            "each candidate, or null for a candidate that has none."
+        )
+    rated, remarks = [], []
+    for candidate, value in zip(candidates, ratings.values, strict=True):
+        if _is_empty(text := text_of(candidate, may_be_blank=True)):
+            remarks.append("an empty candidate is left out")
+        elif value is None or not str(value).strip():
+            remarks.append(f"a candidate without a {ratings.name} is left out")
+        else:
+            rated.append((text, value))
+    # True and false say which candidates are better, but not by how much.
+    are_truths = ratings.are_scores and all(spelling(value) in _TRUTHS for _, value in rated)
+    equal: dict[str, tuple[Any, list[float]]] = {}
+    for text, value in rated:
+        merit = _TRUTHS[spelling(value)] if are_truths else ratings.sign * _number(value, ratings.name)
+        equal.setdefault(_wording(text), (text, []))[1].append(merit)
+    if len(equal) < len(rated):
+        remarks.append("equal candidates are merged into one, which has their mean rating")
+    if len(equal) < 2:
+        raise RowError("it has fewer than two different candidates with both a text and a rating")
+    ordered = sorted(((text, mean(own)) for text, own in equal.values()), key=lambda both: -both[1])
+    answers, merits = zip(*ordered, strict=True)
+    if compared := ratings.compared:
+        remarks += [_CYCLE] * compared.has_cycle
+        remarks += ["a tie in its comparisons is broken by its other comparisons"] * compared.breaks_tie
+    if merits[0] == merits[-1]:
+        raise LeftOut(_CYCLE if _CYCLE in remarks else _TIE)
+    scores = merits if ratings.are_scores and not are_truths else ()
+    return Selection(answers, scores, tuple(map(merits.index, merits)), tuple(dict.fromkeys(remarks)))
+
+
+def _number(value: Any, name: str) -> float:
+    if (found := as_number(value)) is None:
+        raise UnreadableVerdict(
+            f"a {name} is {quoted(value, 40)}, which is not a finite number such as 4.5. Write it as one, or "
+            "leave it blank (null in JSON) to leave that candidate out."
+        )
+    return found
+
+
+def _is_empty(answer: Any) -> bool:
+    """pandas writes a missing text as NaN."""
+    if isinstance(answer, list) and answer and isinstance(last := answer[-1], dict):
+        return last.keys() == {"role", "content"} and _is_empty(last["content"])
+    if isinstance(answer, float):
+        return math.isnan(answer)
+    return answer in (None, [], {}) or (isinstance(answer, str) and not answer.strip())
+
+
+def _wording(answer: Any) -> str:
+    """Equal for answers that differ only in the spaces around them, which a chat template removes."""
+    if isinstance(answer, list):
+        return ascii(list(map(_wording, answer)))
+    if isinstance(answer, dict):
+        return ascii(sorted((str(key), _wording(value)) for key, value in answer.items()))
+    return str(answer).strip()

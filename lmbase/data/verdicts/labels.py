@@ -1,0 +1,175 @@
+"""The labels of `task: kto`: which field of a file holds them, and whether each means good or bad.
+
+Every row is looked at, and not only the first ones. In a log, few answers are rated, and a single -1 far down
+changes what the zeros before it mean.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from lmbase.data.records import Fields, Record, field_key
+from lmbase.data.verdicts import spellings
+from lmbase.data.verdicts.spellings import UnreadableVerdict, as_number, field_name, meaning, spelling
+from lmbase.errors import InputError, LeftOut, quoted, suggest
+
+_RATING, _UNKNOWN = "<rating>", "<unknown>"  # stand for any number but -1, 0 and 1, and for any unknown word
+_SIGNS = {"-1": -1, "0": 0, "1": 1}
+_OWN_NAMES = ("label", "kto_tag")
+_SET_THRESHOLD = "set `data.label_threshold` to the lowest rating that counts as good"
+
+
+class _Seen(NamedTuple):
+    line: int
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{quoted(self.value, 40)} (line {self.line})"
+
+
+Values = dict[str, _Seen]  # the first row with each spelling
+
+
+class FileLabels:
+    def __init__(
+        self,
+        file: str,
+        records: Iterable[Record],
+        named: str | None,
+        taken: Collection[str],
+        threshold: float | None,
+    ) -> None:
+        """`named` is `data.columns.label`. `taken` are the fields that `data.columns` gives another use."""
+        self._file, self._named, self._taken, self._threshold = file, named, set(taken), threshold
+        self._fields: dict[str, Values] = {}
+        for record in records:
+            for name, value in self._possible_labels(record.fields) if isinstance(record.fields, dict) else ():
+                self._fields.setdefault(name, {}).setdefault(_kind_of(value), _Seen(record.line, value))
+        self.field: str | None = None
+        self.doubts: list[str] = []
+
+    def _possible_labels(self, raw: Fields) -> Iterator[tuple[str, Any]]:
+        row = {field_key(str(name)): value for name, value in raw.items()}
+        if not self._named:
+            own = spellings.filled({name: value for name, value in row.items() if name not in self._taken})
+            yield from ((field_key(name), value) for name, value in own if not spellings.is_guess(name))
+        elif (named := field_key(self._named)) in row:
+            yield from () if spellings.is_blank(row[named]) else [(named, row[named])]
+        elif (outer := named.partition(".")[0]) in row:
+            own = spellings.filled({outer: row[outer]})
+            yield from ((named, value) for name, value in own if field_key(name) == named)
+
+    @property
+    def candidates(self) -> list[str]:
+        """The fields that are named like a label, and have at least one value that could be one."""
+        return [name for name, values in self._fields.items() if values.keys() != {_UNKNOWN}]
+
+    def choose_field(self) -> None:
+        """Then checks all its values."""
+        names = self.candidates or list(self._fields)
+        if self._threshold is not None:
+            names = [name for name in names if self._fields[name].keys() & {_RATING, *_SIGNS}] or names
+        names = [name for name in _OWN_NAMES if name in names][:1] or names
+        if len(names) > 1:
+            raise InputError(
+                f"{self._file} has several fields that could hold the labels: {', '.join(map(repr, names[:5]))}. "
+                f"Name one, as in `data.columns.label: {names[0]}`."
+            )
+        if names:
+            self.field = names[0]
+            self._check(self.field, self._fields[self.field])
+
+    def _check(self, name: str, values: Values) -> None:
+        for line, value in values.values():
+            try:
+                self._is_good(name, value)
+            except UnreadableVerdict as error:
+                raise InputError(f"{self._file}, line {line}: {error}") from None
+        if self._threshold is None:
+            if other := _rival_of_zero(values):
+                raise InputError(
+                    f"{self._file}: `{name}` has both {values['0']} and {other}, so 0 could mean bad, neutral or "
+                    "unrated. Leave those labels blank to drop the rows. Or set `data.label_threshold` to 1 to "
+                    "count 0 as bad, or to 0 to count it as good."
+                )
+            return
+        if self._threshold > 1 and "1" in values and _RATING not in values:
+            found = f"`{name}` has no number above 1, so `data.label_threshold: {self._threshold:g}` makes 1 bad"
+            if values.keys() & {"0", "-1"}:
+                raise InputError(
+                    f"{self._file}: {found} too. Remove the key, or write these labels as true or false."
+                )
+            self.doubts.append(f"in {self._file}, {found}")
+        if field_name(name).is_inverted and self.uses_threshold:
+            self.doubts.append(f"a high `{name}` counts as good, although its name suggests the opposite")
+
+    @property
+    def uses_threshold(self) -> bool:
+        """Whether the labels would be different, or unreadable, without it."""
+        if self._threshold is None or not self.field:
+            return False
+        values, is_inverted = self._fields[self.field], field_name(self.field).is_inverted
+        signs = (sign for own, sign in _SIGNS.items() if own in values)
+        differs = any((sign >= self._threshold) != ((sign > 0) != is_inverted) for sign in signs)
+        return differs or _RATING in values or bool(_rival_of_zero(values))
+
+    @property
+    def identity(self) -> list[Any]:
+        return [self.field, self._threshold]
+
+    @property
+    def description(self) -> str:
+        """Where the labels come from, for the data report."""
+        if self.uses_threshold:
+            return f"`{self.field}` (good from {self._threshold:g} up)"
+        return f"`{self.field}`" + " (true means bad)" * field_name(self.field or "").is_inverted
+
+    def of(self, raw: Fields) -> bool:
+        """Whether the row's answer is good."""
+        for name, value in self._possible_labels(raw):
+            if name == self.field:
+                return self._is_good(name, value)
+        raise LeftOut(f"it is unrated: its `{self.field}` is blank" if self.field else "its file has no labels")
+
+    def _is_good(self, name: str, value: Any) -> bool:
+        if self._threshold is not None and (rating := as_number(value)) is not None:
+            return rating >= self._threshold
+        said, kind = f"`{name}` is {quoted(value, 40)}", _kind_of(value)
+        if kind == _RATING:
+            raise UnreadableVerdict(
+                f"{said}, which is neither good nor bad. If these are ratings, {_SET_THRESHOLD}."
+            )
+        if kind == _UNKNOWN:
+            forms = "a number" if self._threshold is not None else "true or false, 1 or 0, or up or down"
+            other = "" if self._named else " If the labels are in another field, name it in `data.columns.label`."
+            raise UnreadableVerdict(
+                f"{said}, and Trimtab cannot tell whether that means good or bad. Write it as {forms}, or leave "
+                f"it blank to drop the row.{other}"
+            )
+        return spellings.is_good(name, value, "Or leave it blank to drop the row.")
+
+    def missing(self, source: str, fields: Sequence[str]) -> InputError:
+        """The error for a source that has no label in any row."""
+        listed = ", ".join(map(repr, fields[:20]))
+        if self._named and field_key(self._named) not in map(field_key, fields):
+            return InputError(
+                f"`data.columns` names {self._named!r}, but the fields of {source} are: {listed}."
+                + suggest(self._named, fields)
+            )
+        blank = self._named or next((name for name in fields if not spellings.is_guess(name)), None)
+        found = f"`{blank}` is blank in every row that was read" if blank else f"Its fields are: {listed}"
+        return InputError(
+            f"{source} has no labels that say which answers are good and which are bad. {found}. Name the field "
+            "that has them, as in `data.columns.label: FIELD`. If every answer is good, use `task: sft`."
+        )
+
+
+def _kind_of(value: Any) -> str:
+    if (number := as_number(value)) is not None and (number not in (-1, 0, 1) or meaning(value) is None):
+        return _RATING
+    return _UNKNOWN if meaning(value) is None else spelling(value)
+
+
+def _rival_of_zero(values: Values) -> _Seen | None:
+    """Where -1 or `down` means bad, 0 is likely to mean something else. It is only another way to write false."""
+    rivals = (seen for own, seen in values.items() if meaning(own) is False and own not in ("0", "false", "no"))
+    return next(rivals, None) if "0" in values else None
