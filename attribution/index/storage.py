@@ -288,7 +288,7 @@ class Index:
 
     def side(self, row: IndexedRow, at: int) -> dict[str, Any]:
         """The text of one of a row's sides, and what it is called."""
-        return row.texts[at].as_json() | self.weighting.side(self._weights.data[row.sides][at])
+        return row.texts[at].as_json() | self.weighting.side(float(self._weights.data[row.sides][at]))
 
     def _products(self, file: Path, queries: Vectors) -> Any:
         try:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 
-from lmbase.data.rows import COMPLETIONS, PREFERENCES
+from lmbase.data.rows import COMPLETIONS, PREFERENCES, Row
 from lmbase.metrics import intervals, per_example
 
 
@@ -84,6 +84,34 @@ def test_length_control_removes_a_win_that_length_alone_gave():
     )
 
 
+def rated(labels, values):
+    return [
+        {"reward_auc": [[value], []] if label else [[], [value]]}
+        for label, value in zip(labels, values, strict=True)
+    ]
+
+
+def test_an_auc_is_scikit_learns_and_copies_of_a_prompt_add_no_certainty():
+    generator = np.random.default_rng(0)
+    labels = generator.random(40) < 0.7
+    values = (generator.normal(size=40) + labels).round()  # with ties
+    once, twice, often = (
+        intervals.estimate("reward_auc", rated(labels, values) * n, own_topics(40) * n) for n in (1, 2, 10)
+    )
+    assert once.value == pytest.approx(roc_auc_score(labels, values))
+    assert often.interval == pytest.approx(twice.interval)
+    assert often.interval == pytest.approx(once.interval, abs=0.03)
+
+
+@pytest.mark.parametrize(("good", "bad", "shift"), [(60, 3, 0), (60, 3, 2), (15, 15, 1)])
+def test_an_aucs_interval_covers_the_truth_even_if_one_label_is_rare(good, bad, shift):
+    generator, labels = np.random.default_rng(0), np.arange(good + bad) < good
+    draws = generator.normal(size=(200, good + bad)) + shift * labels
+    found = [intervals.estimate("reward_auc", rated(labels, own), own_topics(good + bad)) for own in draws]
+    truth = stats.norm.cdf(shift / 2**0.5)
+    assert np.mean([low <= truth <= high for _, (low, high) in found]) >= 0.92
+
+
 def test_diversity_by_hand():
     same, apart = per_example.diversity(["a b c d a"] * 3), per_example.diversity(["One two.", "", "你好你"])
     assert (same["self_bleu"][0], same["distinct_1"][0]) == pytest.approx((1, 4 / 5))
@@ -93,8 +121,9 @@ def test_diversity_by_hand():
 def test_two_sequences_are_a_pair_only_in_preference_data():
     logps = [torch.tensor([-2.0]), torch.tensor([-1.0, -2.0])]
     reference = [torch.tensor([-4.0]), torch.tensor([-2.0, -1.5])]
-    assert per_example.likelihood(COMPLETIONS, logps, reference) == {"loss": [5, 3]}
-    assert per_example.likelihood(PREFERENCES, logps, reference) == {
+    row = Row.of(1, logps)
+    assert per_example.likelihood(COMPLETIONS, row, logps, reference) == {"loss": [5, 3]}
+    assert per_example.likelihood(PREFERENCES, row, logps, reference) == {
         "loss": [2, 1],
         "log_ratio_margin": [2 - 0.5, 1],
         "accuracy": [1, 1],

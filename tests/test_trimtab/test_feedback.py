@@ -21,6 +21,8 @@ from lmbase.metrics import per_example
 from lmbase.runs import ROW_RESULTS, read_lines
 from tests import tiny
 from trimtab.commands.comparing import compare
+from trimtab.recipe.loading import validated
+from trimtab.running import prepare_job
 
 GLAD, CURT, FOOD = tiny.ANSWERS.values()
 # Two good answers for each bad one.
@@ -110,10 +112,14 @@ def test_a_kto_run_and_its_evaluation_give_the_auc_that_scikit_learn_does(runs):
     assert "Held-out reward AUC" in run.report_path.read_text()
 
 
+def checked(recipe):
+    return prepare_job(validated(recipe, str)).data_record
+
+
 def test_a_kto_run_reads_other_rows_as_labelled_if_they_have_labels(runs):
     def check(rows, **data):
         recipe = {"task": "evaluate", "model": str(runs["kto"].path), "output": "out"}
-        return trimtab.check(recipe | {"data": {"eval": write("rows.jsonl", rows)} | data})["data"]["eval"]
+        return checked(recipe | {"data": {"eval": write("rows.jsonl", rows)} | data})["eval"]
 
     plain = [{"prompt": row["prompt"], "completion": row["completion"]} for row in THUMBS[:6]]
     binary = [row | {"label": at % 2} for at, row in enumerate(plain)]
@@ -150,9 +156,9 @@ def test_kto_is_compared_with_sft_on_the_good_answers(runs, model_folder):
 def test_a_sweep_refuses_metrics_that_its_trials_would_measure_differently(recipe):
     sweep = {"task": "sweep", "output": "best", "maximize": "eval.margin"}
     with pytest.raises(InputError, match=r"Use `eval\.reward_auc`"):
-        trimtab.check(sweep | {"recipe": recipe | {"task": "kto"}, "space": {"loss.beta": [0.1, 0.5]}})
+        checked(sweep | {"recipe": recipe | {"task": "kto"}, "space": {"loss.beta": [0.1, 0.5]}})
     with pytest.raises(InputError, match="cannot be searched"):
-        trimtab.check(sweep | {"recipe": recipe, "space": {"loss.pairs": ["best_worst", "all"]}})
+        checked(sweep | {"recipe": recipe, "space": {"loss.pairs": ["best_worst", "all"]}})
 
 
 @pytest.mark.parametrize(
