@@ -101,7 +101,14 @@ class RawCorpus(NamedTuple):
 
 def read_corpus(config: CorpusConfig, kinds: tuple[DataKind, ...], *, as_first_release: bool = False) -> RawCorpus:
     stamp = stamp_of(config.train)
-    table = Table.read(config.train, config.limit, config.columns, kinds, as_first_release=as_first_release)
+    table = Table.read(
+        config.train,
+        config.limit,
+        config.columns,
+        kinds,
+        as_first_release=as_first_release,
+        label_threshold=config.label_threshold,
+    )
     return RawCorpus(config, table, stamp)
 
 

@@ -89,7 +89,9 @@ def _held_out(resolved: ResolvedEvaluation) -> Table:
     recipe, data, is_first_release = trained.recipe, trained.recipe.data, trained.is_first_release
     name, source, limit = ("eval", data.eval, data.eval_limit) if data.eval else ("train", data.train, data.limit)
     kinds = (trained.objective.data_kind,)
-    schema = TableSchema.read(source, limit, data.columns, kinds, as_first_release=is_first_release)
+    schema = TableSchema.read(
+        source, limit, data.columns, kinds, as_first_release=is_first_release, label_threshold=data.label_threshold
+    )
     trusts = resolved.specs["model"].config.trust_remote_code
     with on_behalf_of(whereabouts(trained.run)):
         start = locate_model(recipe.model, recipe.revision, trust_remote_code=trusts)

@@ -205,7 +205,7 @@ def _passages(value: Any, separator: str = "\n\n") -> str | None:
     if not isinstance(value, list):
         return None
     is_outer = separator != "\n"
-    parts = [_passages(part, "\n") if is_outer and isinstance(part, list) else part for part in value]
+    parts: list[Any] = [_passages(part, "\n") if is_outer and isinstance(part, list) else part for part in value]
     return separator.join(parts) if all(isinstance(part, str) for part in parts) else None
 
 
