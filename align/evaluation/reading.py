@@ -25,7 +25,7 @@ def read_table(data: EvalData, trained: TrainingRecipe | None) -> Table:
     assert data.eval
     read = partial(Table.read, data.eval, data.eval_limit, data.columns)
     asked, own = asked_kind(data), objective_of(trained).data_kind if trained else None
-    if data.label_threshold is not None or asked not in (None, LABELLED):
+    if asked and (asked != LABELLED or data.label_threshold is not None):
         table = read((asked,), label_threshold=data.label_threshold)
         check_threshold(data.label_threshold, [table])
         return table

@@ -57,7 +57,7 @@ class LabelSet(NamedTuple):
             return torch.tensor(positions[number])
 
         def padded(rows: list[Tensor]) -> Tensor:
-            return pad_sequence(rows, batch_first=True).unflatten(0, (-1, plan.size))
+            return pad_sequence(rows, batch_first=True).view(len(rows) // plan.size, plan.size, -1)
 
         batches, tested = [], sum(map(len, corpus.weights(plan.queries[: plan.tested])))
         for role in roles:
