@@ -260,10 +260,10 @@ def last_answer(row: Fields, layout: Layout) -> Example:
     if not isinstance(example, Chat) or not example.learn_history:
         return example
     # `conversation` ends at an earlier answer if the last one has a `weight` of 0.
-    if isinstance(row[name := layout.needs[-1]], list) or name == "messages":
-        turns = _messages(row) if name == "messages" else to_turns(row[name])
-        if not is_learned([message for message in turns if message["role"] == "assistant"][-1]):
-            raise LeftOut("the answer is marked as one that should not be learned")
+    name = layout.needs[-1]
+    turns = _messages(row) if name == "messages" else _turns(row, name, "assistant")
+    if not all(map(is_learned, [message for message in turns if message["role"] == "assistant"][-1:])):
+        raise LeftOut("the answer is marked as one that should not be learned")
     return replace(example, learn_history=False)
 
 

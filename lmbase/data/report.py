@@ -135,7 +135,9 @@ class DataReport:
             log.warning(f"{self.schema.source}: {doubt}")
 
     def check(self, max_dropped: float) -> None:
-        if self.rows and self.seen.faults <= max_dropped * self.read:
+        # Most rows of a log may be unrated, and must not hide that most of the rated ones are broken.
+        wanted = len(self.rows) + self.seen.faults if self.schema.kind == LABELLED else self.read
+        if self.rows and self.seen.faults <= max_dropped * wanted:
             return
         fields = ", ".join(map(repr, self.schema.fields[:20]))
         fix = f"raise `max_dropped` (now {max_dropped:g}) to continue without them"

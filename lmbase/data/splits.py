@@ -2,7 +2,6 @@
 
 import logging
 import random
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -116,7 +115,7 @@ def check_threshold(threshold: float | None, schemas: Sequence[TableSchema]) -> 
     if threshold is None or any(schema.uses_threshold for schema in schemas):
         return
     if any(schema.kind == LABELLED for schema in schemas):
-        reason = f"the rows of {schemas[0].source} already say good or bad, and have no ratings to compare with it"
+        reason = f"{schemas[0].source} has no label that it would change"
     else:
         reason = "only `task: kto` turns ratings into labels"
     raise InputError(f"`data.label_threshold` has no effect, because {reason}. Remove it.")
@@ -146,18 +145,22 @@ def render_splits(
     return Splits(rows[train].in_pieces(), held_out, found, mixture, config.eval_limit)
 
 
-def _label_counts(rows: CachedRows) -> Counter[bool]:
-    return Counter(label for row in rows.summaries() for label in row.labels)
+def _only_label(rows: CachedRows) -> bool | None:
+    """The label of all the answers, or None if there are both labels or no answers."""
+    labels = (label for row in rows.summaries() for label in row.labels)
+    first = next(labels, None)
+    return first if all(label == first for label in labels) else None
 
 
 def _check_both_labels(source: TokenizedSource, train: CachedRows, held: CachedRows, config: DataConfig) -> None:
-    if len(counts := _label_counts(train)) > 1:
+    if (is_good := _only_label(train)) is None:
         return
-    [is_good], report = counts, source.report
+    report = source.report
     present, absent = ("good", "bad") if is_good else ("bad", "good")
-    if count := _label_counts(held)[not is_good]:
+    count = report.seen.bad_answers if is_good else report.seen.answers - report.seen.bad_answers
+    if count and count == sum(row.labels.count(not is_good) for row in held.summaries()):
         fix = f"Its {absent} answers ({count}) are all held out. Add more, or set `data.eval_fraction: 0`."
-    elif _label_counts(source.rows)[not is_good]:
+    elif count:
         fix = f"The mixture samples none of its {absent} answers. Give their source a larger `weight`."
     else:
         ways = [f"Add {absent} answers"]
@@ -166,7 +169,7 @@ def _check_both_labels(source: TokenizedSource, train: CachedRows, held: CachedR
         fix = ", or ".join(ways + ["use `task: sft`"] * is_good) + "." + commonest(report.dropped)
     fields = " and ".join(report.schema.label_fields[:5])
     raise InputError(
-        f"{report.schema.source}: all {counts.total():,} training answers are labelled {present} by {fields}, and "
+        f"{report.schema.source}: all {len(train):,} training answers are labelled {present} by {fields}, and "
         f"KTO needs both good and bad ones. {fix}"
     )
 
@@ -228,9 +231,10 @@ def show(splits: Splits) -> None:
     for part in splits.mixture:
         log.info("Mixture: {drawn} training rows were sampled from the {rows} rows of {source}".format(**part))
     log.info(f"Training on {len(splits.train)} rows, with {len(splits.held_out)} held out")
-    if splits.sources["train"].report.schema.kind == LABELLED and len(own := _label_counts(splits.held_out)) == 1:
+    is_labelled = splits.sources["train"].report.schema.kind == LABELLED
+    if is_labelled and (is_good := _only_label(splits.held_out)) is not None:
         log.warning(
-            f"Every held-out answer is labelled {'good' if own[True] else 'bad'}, so the held-out metrics cannot "
+            f"Every held-out answer is labelled {'good' if is_good else 'bad'}, so the held-out metrics cannot "
             "compare good answers with bad ones. Hold out more rows, or set `data.eval`"
         )
     if seen := splits.overlap:

@@ -20,7 +20,7 @@ from lmbase.data.messages import turn
 from lmbase.data.records import Record
 from lmbase.data.rendering import Renderer
 from lmbase.data.report import render_table
-from lmbase.data.rows import COMPLETIONS, PREFERENCES, PROMPTS
+from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, PROMPTS, RANKINGS
 from lmbase.data.sources import read
 from lmbase.data.tables import Table
 from lmbase.data.templates import Template
@@ -180,10 +180,28 @@ def test_the_next_test_samples_from_every_layout_in_the_manual():
 def test_a_row_of_any_fields_is_kept_or_dropped_and_leaves_its_neighbours_alone(layout, more, data):
     usual = {name: USUAL.get(name, name) for name in layout.needs + ("scores",) * ("candidates" in layout.needs)}
     strange = usual | {data.draw(st.sampled_from(layout.needs + layout.takes + CONTEXT)): data.draw(values)} | more
-    assume("votes" not in strange)  # Votes that seem to count from 0 get the whole file refused.
+    assume(not strange.keys() & {"votes", "comparisons"})  # If they seem to count from 0, the file is refused.
     assume(not strange.keys() & {"label", "kto_tag"})  # So does a verdict that cannot be read.
     extra = (PROMPTS,) if layout.kind == PROMPTS else ()
     for kinds in ((PREFERENCES, COMPLETIONS, *extra), (COMPLETIONS, *extra)):
         table = Table("rows", [Record(1, usual), Record(2, usual), Record(3, strange)], {}, kinds)
         data_report = render_table(table, renderer(), max_dropped=1)
         assert [entry.line for entry in data_report.rows + data_report.dropped] == [1, 2, 3]
+
+
+@given(st.sampled_from([it for it in LAYOUTS if it.kind != PROMPTS and it.needs != ("text",)]), st.data())
+def test_so_is_a_labelled_or_ranked_row_unless_the_run_stops_and_names_it(layout, data):
+    usual = {name: USUAL.get(name, name) for name in layout.needs + ("scores",) * ("candidates" in layout.needs)}
+    usual |= {"label": False} if layout.kind == COMPLETIONS else {}
+    usual |= {"output": ["tea", "rain"]} if layout.rank and "output" in usual else {}
+    usual |= {"messages": [ASKED, ANSWER]} if layout.needs in (("messages",), ("messages", "rejected")) else {}
+    names = st.sampled_from([*usual, *layout.takes])
+    strange = usual | data.draw(st.dictionaries(names, values, min_size=1, max_size=2))
+    records = [Record(1, usual), Record(2, usual), Record(3, strange)]
+    for kind in (LABELLED, RANKINGS) if layout.kind == PREFERENCES else (LABELLED,):
+        try:
+            data_report = render_table(Table("rows", records, {}, (kind,)), renderer(), max_dropped=1)
+            said = "line 3" if [row.line for row in data_report.rows + data_report.dropped] == [1, 2, 3] else ""
+        except InputError as error:
+            said = str(error)
+        assert "line 3" in said or "count from 0" in said

@@ -84,9 +84,8 @@ def test_three_answers_share_a_prompt_and_keep_their_own_labels_and_scores():
         ([prompt + "[cats<|end|>]"], False, 1.0),
         ([prompt + "[fish<|end|>]"], True, 2.0),
     ]
-    roles = ["good", "bad", "good"]
-    assert [mask["side"] for mask in masks([row], TOKENIZER)] == roles
-    assert list(statistics_of([summarize(row)], None, "tokens")["lengths"]) == ["prompt", *roles, "row"]
+    assert [mask["side"] for mask in masks([row], TOKENIZER)] == ["good", "bad", "good"]
+    assert statistics_of([summarize(row)], None, "tokens")["labels"] == {"good": 2, "bad": 1}
 
 
 def test_a_merge_in_the_last_of_three_answers_moves_the_start_of_every_loss_mask():

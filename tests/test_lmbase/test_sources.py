@@ -240,7 +240,8 @@ def test_every_key_of_the_data_section_changes_the_rows(tokenizer):
         "max_dropped": 0,
         "verbatim": True,
     }
-    assert {*changes, "chat_template", "text_tokens", "template_date"} == set(DataConfig.model_fields)
+    tested_elsewhere = {"chat_template", "text_tokens", "template_date", "label_threshold"}
+    assert {*changes, *tested_elsewhere} == set(DataConfig.model_fields)
     assert len({outcome(), *(outcome(**{key: value}) for key, value in changes.items())}) == 1 + len(changes)
 
 

@@ -22,7 +22,7 @@ from lmbase.data.config import DataConfig
 from lmbase.data.messages import turn
 from lmbase.data.rendering import Renderer
 from lmbase.data.report import render_table
-from lmbase.data.rows import COMPLETIONS, PREFERENCES, fingerprint
+from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, RANKINGS, fingerprint
 from lmbase.data.stats import statistics_of, summarize
 from lmbase.data.tables import Table, TableSchema
 from lmbase.data.templates import Template
@@ -43,6 +43,9 @@ def messy_rows(count, kind):
         answers = {"completion": words(rng, 4), "label": rng.random() < 0.9}
         if kind == PREFERENCES:
             answers = {"chosen": words(rng, 2), "rejected": words(rng, 2), "note": "\ud800"}
+        if kind == RANKINGS:
+            candidates = [rng.choice(["", words(rng, 1), words(rng, 2)]) for _ in range(rng.randint(2, 5))]
+            answers = {"candidates": candidates, "scores": [rng.randint(1, 3) for _ in candidates]}
         rows.append(rng.choice([{"prompt": words(rng, rng.choice([1, 40]))} | answers] * 9 + [{"prompt": "a"}]))
     return rows
 
@@ -54,7 +57,7 @@ def cached(source="a.jsonl", kind=COMPLETIONS, template=None, limit=None, column
 
 
 def plain(row):
-    answers = [([s.digest for s in answer.sequences], answer.label, answer.score) for answer in row.answers]
+    answers = [([s.digest for s in answer.sequences], *answer[1:]) for answer in row.answers]
     return row.line, row.file, row.prompt_key, row.is_document, answers
 
 
@@ -73,7 +76,7 @@ def workers(monkeypatch):
     monkeypatch.setattr(tokenizing, "_worker_count", lambda: 2)
 
 
-@pytest.mark.parametrize("kind", [COMPLETIONS, PREFERENCES])
+@pytest.mark.parametrize("kind", [COMPLETIONS, PREFERENCES, LABELLED, RANKINGS])
 @pytest.mark.usefixtures("workers")
 def test_rows_that_workers_cached_are_those_rendered_in_memory(kind):
     Path("rows").mkdir()

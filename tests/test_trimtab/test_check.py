@@ -95,3 +95,50 @@ def test_every_other_task_is_checked_too(command, attribution, recipe, model_fol
         status, out, _ = command("check", "own.yaml")
         assert not status
         assert words in out
+
+
+def write_feedback(labels):
+    rows = [
+        {"prompt": word, "completion": "rain", "thumbs_up": label}
+        for word, label in zip(tiny.WORDS, labels, strict=False)
+    ]
+    for name in ("train", "eval"):
+        tiny.write_jsonl(Path(f"{name}.jsonl"), rows)
+
+
+def test_check_counts_the_labels_and_names_each_shown_answers(command):
+    write_feedback(["up", "", "down", "up"])
+    status, out, _ = command("check", "r.yaml", "task=kto")
+    assert status == 0
+    for words in (
+        "labels: 2 good and 1 bad answers, from `thumbs_up`",
+        "dropped line 2: it is unrated",
+        "Line 1, good",
+    ):
+        assert words in out
+
+
+def test_check_shows_a_rankings_prompt_once(command):
+    rows = [{"prompt": "boats", "candidates": ["rain", "", "cats", "fish"], "scores": [1, 2, 3, 2.5]}]
+    tiny.write_jsonl(Path("train.jsonl"), rows)
+    status, out, _ = command("check", "r.yaml", "loss.pairs=all")
+    assert (status, out.count("boats"), out.count("[the same prompt]")) == (0, 1, 2)
+    for words in (
+        "Line 1, rank 2, score 2.5",
+        "kept line 1: an empty candidate",
+        "3 candidates, which make 3 pairs",
+    ):
+        assert words in out
+
+
+@pytest.mark.parametrize("verb", ["check", "run"])
+def test_unusable_feedback_is_refused_before_any_weights_load(command, monkeypatch, verb):
+    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", None)
+    for labels, words in (([1, 1], "needs both good and bad"), ([1, "meh"], "line 2: `thumbs_up` is 'meh'")):
+        write_feedback(labels)
+        status, _, error = command(verb, "r.yaml", "task=kto")
+        assert (status, words in " ".join(error.split())) == (2, True)
+    tiny.write_jsonl(Path("train.jsonl"), [{"prompt": "tea", "candidates": ["a", "b"], "scores": [1, "high"]}])
+    tiny.write_jsonl(Path("eval.jsonl"), PAIRS)
+    status, _, error = command(verb, "r.yaml", "loss.pairs=all")
+    assert (status, "line 1: a score is 'high'" in " ".join(error.split())) == (2, True)

@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from rich.table import Table
@@ -16,6 +17,7 @@ from trimtab.terminal import console, inert, row_of, say
 _LONGEST_CONTEXT, _NAMED = 700, 3
 # If the chosen answer is the longer one in a share of pairs this far from 50%, length alone predicts it.
 _BIAS = 0.1
+_SAME_PROMPT = {"text": "[the same prompt] ", "loss": False}
 _STATES = {
     "new": "would start",
     "resumes": "would resume",
@@ -44,7 +46,7 @@ def _show_one(found: Mapping[str, Any]) -> None:
             table.add_row(part.capitalize(), *(f"{length:,}" for length in lengths.values()))
         out.print(table)
     has_colour = out.color_system is not None and not out.no_color
-    for mask in found["masks"]:
+    for mask in _with_prompts_once(found["masks"]):
         title = ", ".join(filter(None, (mask.get("task"), in_words(mask), mask.get("side"))))
         out.print(inert(title[0].upper() + title[1:]), style="bold")
         out.print(_coloured(mask["text"], has_colour=has_colour), "", sep="\n", soft_wrap=True)
@@ -96,6 +98,16 @@ def _places(entries: Sequence[dict[str, Any]], count: int | None = None) -> str:
     )
     more = (count or len(entries)) - len(entries[:_NAMED])
     return named + f" and {more:,} more" * bool(more) if named else f"{more:,} rows"
+
+
+def _with_prompts_once(masks: Sequence[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """A ranking may have dozens of candidates, so only its first is shown with the prompt."""
+    for _, group in groupby(masks, key=lambda mask: (mask.get("file"), mask.get("line"), mask["text"][:1])):
+        first, *others = group
+        yield first
+        for mask in others:
+            is_ranked = mask.get("side", "").startswith("rank")
+            yield {**mask, "text": [_SAME_PROMPT, *mask["text"][1:]]} if is_ranked else mask
 
 
 def _coloured(spans: Sequence[Mapping[str, Any]], *, has_colour: bool) -> Text:

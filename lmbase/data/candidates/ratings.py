@@ -16,6 +16,14 @@ _TEXTS = ("response", "text", "content", "answer", "completion", "output")
 _INLINE_RATINGS = ("score", "overall_score", "rating", "reward", "rank")
 
 
+class UnreadableRating(RowError):
+    """Where only the best and the worst candidate are used, its row is dropped. Otherwise it stops the run."""
+
+    def __init__(self, reason: str, fix: str = "Correct it, or remove the row.") -> None:
+        super().__init__(reason)
+        self.fix = fix
+
+
 class Ratings(NamedTuple):
     name: str  # what one of them is called
     values: list[Any]  # as the row gives them
@@ -41,12 +49,15 @@ def ratings_of(row: Fields, candidates: list[Any]) -> Ratings:
     if "votes" in row:
         votes = [number(vote, "vote") for vote in _cast(row, "votes")]
         if not set(votes) <= set(range(len(candidates) + 1)):
-            raise RowError("a vote is not a candidate's number (counting from 1) or 0 for a tie")
+            raise UnreadableRating("a vote is not a candidate's number (counting from 1) or 0 for a tie")
         ties, *counts = (votes.count(own) for own in range(len(candidates) + 1))
         return Ratings("vote", [count if max(counts) > ties else 0 for count in counts])
     for name in ("scores", "ranks"):
         if name in row:
-            return Ratings(name[:-1], structure(row, name, list))
+            try:
+                return Ratings(name[:-1], structure(row, name, list))
+            except RowError as error:
+                raise UnreadableRating(str(error), "Write it as a list, such as [4, 2.5, 1].") from error
     if own := next(filter(None, map(_inline_rating, candidates)), None):
         return Ratings(own, [_by_key(candidate).get(own) for candidate in candidates])
     if "comparisons" not in row:
@@ -57,11 +68,15 @@ def ratings_of(row: Fields, candidates: list[Any]) -> Ratings:
 
 def _compared(row: Fields, count: int) -> Standings:
     check_count(count)
-    outcomes = [number(outcome, "comparison") for outcome in _cast(row, "comparisons")]
+    if not (cast := _cast(row, "comparisons")):
+        raise RowError("the candidates have no comparisons")
+    outcomes = [number(outcome, "comparison") for outcome in cast]
     if len(outcomes) != (pairs := math.comb(count, 2)):
-        raise RowError(f"its {count} candidates make {pairs} pairs, but it has {len(outcomes)} comparisons")
-    if not set(outcomes) <= {TIE, FIRST, SECOND}:
-        raise RowError("a comparison is not 1 (the first is better), 2 (the second is) or 0 (a tie)")
+        raise UnreadableRating(
+            f"its {count} candidates make {pairs} pairs, but it has {len(outcomes)} comparisons"
+        )
+    if not set(outcomes) <= {TIE, FIRST, SECOND} or any(isinstance(outcome, bool) for outcome in cast):
+        raise UnreadableRating("a comparison is not 1 (the first is better), 2 (the second is) or 0 (a tie)")
     return standings(outcomes, count)
 
 
@@ -79,6 +94,8 @@ def check_numbering(source: str, rows: Sequence[Fields]) -> None:
             raise InputError(
                 f"The {name} of {source} have 0 but never {last}, so they seem to count from 0. Trimtab "
                 f"numbers the candidates from 1, and reads 0 as a tie. Add 1 to each {name[:-1]}."
+                + " If 0 does mean a tie, give `ranks` instead."
+                * (name == "comparisons")
             )
 
 
@@ -122,4 +139,4 @@ def number(value: Any, name: str) -> float:
             return found
     except (TypeError, ValueError, OverflowError):
         pass
-    raise RowError(f"a {name} is {quoted(value, 20)}, not a number such as 4.5")
+    raise UnreadableRating(f"a {name} is {quoted(value, 20)}, not a number such as 4.5")

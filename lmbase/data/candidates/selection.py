@@ -4,8 +4,8 @@ import math
 from statistics import mean
 from typing import Any, NamedTuple
 
-from lmbase.data.candidates.ratings import Ratings, check_count, number, text_of
-from lmbase.data.verdicts.spellings import UnreadableVerdict, as_number, spelling
+from lmbase.data.candidates.ratings import Ratings, UnreadableRating, check_count, number, text_of
+from lmbase.data.verdicts.spellings import as_number, spelling
 from lmbase.errors import LeftOut, RowError, quoted
 
 _TIE = "the candidates tie, so none is better than another"
@@ -36,10 +36,12 @@ def best_and_worst(candidates: list[Any], ratings: Ratings) -> Selection:
 def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
     """Empty and unrated candidates are left out, and equal ones become one with their mean rating."""
     check_count(len(candidates))
+    if not ratings.values:
+        raise RowError(f"the candidates have no {ratings.name}s")
     if len(ratings.values) != len(candidates):
-        raise UnreadableVerdict(
-            f"the row has {len(candidates)} candidates, but {len(ratings.values)} {ratings.name}s. Give one for "
-            "each candidate, or null for a candidate that has none."
+        raise UnreadableRating(
+            f"it has {len(candidates)} candidates, but {len(ratings.values)} {ratings.name}s",
+            "Give one for each candidate, or null for a candidate that has none.",
         )
     rated, remarks = [], []
     for candidate, value in zip(candidates, ratings.values, strict=True):
@@ -47,6 +49,8 @@ def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
             remarks.append("an empty candidate is left out")
         elif value is None or not str(value).strip():
             remarks.append(f"a candidate without a {ratings.name} is left out")
+        elif type(text) is not int and not isinstance(text, str | list | dict):
+            raise RowError(f"a candidate is a {type(text).__name__}, but must be text")
         else:
             rated.append((text, value))
     # True and false say which candidates are better, but not by how much.
@@ -59,7 +63,9 @@ def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
         remarks.append("equal candidates are merged into one, which has their mean rating")
     if len(equal) < 2:
         raise RowError("it has fewer than two different candidates with both a text and a rating")
-    ordered = sorted(((text, mean(own)) for text, own in equal.values()), key=lambda both: -both[1])
+    ordered = sorted(
+        ((text, own[0] if len(own) == 1 else mean(own)) for text, own in equal.values()), key=lambda both: -both[1]
+    )
     answers, merits = zip(*ordered, strict=True)
     if compared := ratings.compared:
         remarks += [_CYCLE] * compared.has_cycle
@@ -72,9 +78,10 @@ def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
 
 def _number(value: Any, name: str) -> float:
     if (found := as_number(value)) is None:
-        raise UnreadableVerdict(
-            f"a {name} is {quoted(value, 40)}, which is not a finite number such as 4.5. Write it as one, or "
-            "leave it blank (null in JSON) to leave that candidate out."
+        raise UnreadableRating(
+            f"a {name} is {quoted(value, 40)}, not a finite number such as 4.5",
+            "Write it as one, with no unit or thousands separator. Or leave it blank (null in JSON) to leave that "
+            "candidate out.",
         )
     return found
 

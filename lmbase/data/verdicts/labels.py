@@ -15,7 +15,8 @@ from lmbase.errors import InputError, LeftOut, quoted, suggest
 _RATING, _UNKNOWN = "<rating>", "<unknown>"  # stand for any number but -1, 0 and 1, and for any unknown word
 _SIGNS = {"-1": -1, "0": 0, "1": 1}
 _OWN_NAMES = ("label", "kto_tag")
-_SET_THRESHOLD = "set `data.label_threshold` to the lowest rating that counts as good"
+_OPPOSITES = {name: name.replace("up", "down") for name in ("thumbs_up", "thumbsup", "thumbs up", "upvoted")}
+_OPPOSITES |= {"like": "dislike", "liked": "disliked", "helpful": "unhelpful", "good": "bad"}
 
 
 class _Seen(NamedTuple):
@@ -34,13 +35,15 @@ class FileLabels:
         self,
         file: str,
         records: Iterable[Record],
-        named: str | None,
+        named: str,
         taken: Collection[str],
         threshold: float | None,
     ) -> None:
-        """`named` is `data.columns.label`. `taken` are the fields that `data.columns` gives another use."""
-        self._file, self._named, self._taken, self._threshold = file, named, set(taken), threshold
+        """`named` is `data.columns.label`, or empty. `taken` are all the fields that `data.columns` names."""
+        self._file, self.named, self._taken, self._threshold = file, named, set(taken), threshold
         self._fields: dict[str, Values] = {}
+        self._opposites: dict[str, str] = {}
+        self._likely: str | None = None
         for record in records:
             for name, value in self._possible_labels(record.fields) if isinstance(record.fields, dict) else ():
                 self._fields.setdefault(name, {}).setdefault(_kind_of(value), _Seen(record.line, value))
@@ -49,34 +52,45 @@ class FileLabels:
 
     def _possible_labels(self, raw: Fields) -> Iterator[tuple[str, Any]]:
         row = {field_key(str(name)): value for name, value in raw.items()}
-        if not self._named:
+        for name in _OPPOSITES.keys() & row.keys():
+            if (other := _OPPOSITES[name]) in row and other not in self._taken:
+                row[name], self._opposites[name] = _either(row[name], row.pop(other)), other
+        if not self.named:
             own = spellings.filled({name: value for name, value in row.items() if name not in self._taken})
             yield from ((field_key(name), value) for name, value in own if not spellings.is_guess(name))
-        elif (named := field_key(self._named)) in row:
+        elif (named := field_key(self.named)) in row:
             yield from () if spellings.is_blank(row[named]) else [(named, row[named])]
         elif (outer := named.partition(".")[0]) in row:
             own = spellings.filled({outer: row[outer]})
             yield from ((named, value) for name, value in own if field_key(name) == named)
 
-    @property
-    def candidates(self) -> list[str]:
-        """The fields that are named like a label, and have at least one value that could be one."""
-        return [name for name, values in self._fields.items() if values.keys() != {_UNKNOWN}]
-
-    def choose_field(self) -> None:
+    def choose_field(self, first_rows: Sequence[Fields]) -> None:
         """Then checks all its values."""
-        names = self.candidates or list(self._fields)
-        if self._threshold is not None:
-            names = [name for name in names if self._fields[name].keys() & {_RATING, *_SIGNS}] or names
+        fields = self._fields
+        names = plausible = [name for name in fields if fields[name].keys() != {_UNKNOWN}] or list(fields)
+        for wanted in ({_RATING, *_SIGNS}, {_RATING}) if self._threshold is not None else ():
+            names = [name for name in names if fields[name].keys() & wanted] or names
         names = [name for name in _OWN_NAMES if name in names][:1] or names
         if len(names) > 1:
             raise InputError(
                 f"{self._file} has several fields that could hold the labels: {', '.join(map(repr, names[:5]))}. "
                 f"Name one, as in `data.columns.label: {names[0]}`."
             )
-        if names:
-            self.field = names[0]
-            self._check(self.field, self._fields[self.field])
+        if not names:
+            self._likely = likely_label(first_rows)
+            self.doubts.append(f"{self._file} has no labels, so none of its rows is used")
+            return
+        [self.field] = names
+        self._check(self.field, fields[self.field])
+        self.doubts += [
+            f"the labels are read from `{self.field}`; to read `{name}` instead, name it in `data.columns.label`"
+            for name in plausible
+            if name != self.field
+        ]
+
+    @property
+    def read(self) -> set[str]:
+        return {self.field, self._opposites.get(self.field, self.field)} if self.field else set()
 
     def _check(self, name: str, values: Values) -> None:
         for line, value in values.values():
@@ -128,19 +142,27 @@ class FileLabels:
         for name, value in self._possible_labels(raw):
             if name == self.field:
                 return self._is_good(name, value)
-        raise LeftOut(f"it is unrated: its `{self.field}` is blank" if self.field else "its file has no labels")
+        raise LeftOut(
+            f"it is unrated: `{self.field}` says neither good nor bad" if self.field else "its file has no labels"
+        )
 
     def _is_good(self, name: str, value: Any) -> bool:
         if self._threshold is not None and (rating := as_number(value)) is not None:
             return rating >= self._threshold
         said, kind = f"`{name}` is {quoted(value, 40)}", _kind_of(value)
+        if name in self._opposites and kind == _UNKNOWN:
+            raise UnreadableVerdict(
+                f"`{name}` and `{self._opposites[name]}` are {quoted(value, 40)}. Set at most one of them to "
+                "true, or name the other in `data.columns.ignore`."
+            )
+        other = "" if self.named else " If the labels are in another field, name it in `data.columns.label`."
         if kind == _RATING:
             raise UnreadableVerdict(
-                f"{said}, which is neither good nor bad. If these are ratings, {_SET_THRESHOLD}."
+                f"{said}, which is neither good nor bad. If these are ratings, set `data.label_threshold` to the "
+                f"lowest one that counts as good.{other}"
             )
-        if kind == _UNKNOWN:
+        if kind == _UNKNOWN or (self._threshold is not None and spellings.is_number(value)):
             forms = "a number" if self._threshold is not None else "true or false, 1 or 0, or up or down"
-            other = "" if self._named else " If the labels are in another field, name it in `data.columns.label`."
             raise UnreadableVerdict(
                 f"{said}, and Trimtab cannot tell whether that means good or bad. Write it as {forms}, or leave "
                 f"it blank to drop the row.{other}"
@@ -150,17 +172,40 @@ class FileLabels:
     def missing(self, source: str, fields: Sequence[str]) -> InputError:
         """The error for a source that has no label in any row."""
         listed = ", ".join(map(repr, fields[:20]))
-        if self._named and field_key(self._named) not in map(field_key, fields):
+        if self.named and field_key(self.named) not in map(field_key, fields):
             return InputError(
-                f"`data.columns` names {self._named!r}, but the fields of {source} are: {listed}."
-                + suggest(self._named, fields)
+                f"`data.columns` names {self.named!r}, but the fields of {source} are: {listed}."
+                + suggest(self.named, fields)
             )
-        blank = self._named or next((name for name in fields if not spellings.is_guess(name)), None)
+        blank = self.named or next((name for name in fields if not spellings.is_guess(name)), None)
         found = f"`{blank}` is blank in every row that was read" if blank else f"Its fields are: {listed}"
         return InputError(
             f"{source} has no labels that say which answers are good and which are bad. {found}. Name the field "
-            "that has them, as in `data.columns.label: FIELD`. If every answer is good, use `task: sft`."
+            f"that has them, as in `data.columns.label: {self._likely or 'FIELD'}`. If every answer is "
+            "good, use `task: sft`."
         )
+
+
+def likely_label(rows: Sequence[Fields]) -> str | None:
+    """For advice: a field that looks like labels or ratings, whatever its name."""
+    fields: dict[str, list[Any]] = {}
+    for row in rows:
+        for name, value in spellings.filled(row):
+            fields.setdefault(name, []).append(value)
+    for name, values in fields.items():
+        kinds = set(map(_kind_of, values))
+        is_two_valued = set(map(meaning, values)) == {True, False}
+        if is_two_valued or (kinds != {_UNKNOWN} and spellings.is_verdict(name, values)):
+            return name
+    return None
+
+
+def _either(up: Any, down: Any) -> Any:
+    """One label from a field for each thumb. Where neither is set, the answer is unrated and not bad."""
+    is_up, is_down = (not spellings.is_blank(value) and meaning(value) for value in (up, down))
+    if None in (is_up, is_down) or (is_up and is_down):
+        return f"{up} and {down}"  # It stops the run as an unknown value.
+    return is_up if is_up or is_down else None
 
 
 def _kind_of(value: Any) -> str:

@@ -79,6 +79,13 @@ class FileVerdicts:
         return min(marks, key=lambda mark: mark[1], default=None)
 
 
+def is_class(name: str, rows: Sequence[Fields], layout: Layout) -> bool:
+    """Whether the field seems to be what each answer has to name, as in a sentiment data set."""
+    own = [row for row in rows if not spellings.is_blank(row.get(name))]
+    values, answers = [row[name] for row in own], [_answer_of(row, layout) for row in own]
+    return bool(own) and (_is_repeated(name, values, answers) or _agrees(name, values, answers))
+
+
 def _how_to_ignore(name: str, row: Fields) -> str:
     field = name if name in row else name.partition(".")[0]  # A flattened export has dots in its own names.
     return f"To train on every row whatever it says, set `data.columns.ignore: [{field}]`."

@@ -27,6 +27,7 @@ _BLANKS = {"", "nan", "null", "none", "n/a", "[]", "{}"}
 _NOISE = re.compile(r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])|[\U0001f3fb-\U0001f3ff\ufe0f]|^:|:$")
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_ASCII_SIGNS = str.maketrans("−－＋．", "--+.")  # noqa: RUF001
 _AFFIXES = re.compile(r"^(is|was|user|human|answer|response)+(?=.{4})|(?<=.{4})(value|type|flag)$")
 _LONGEST_VALUE, _DEEPEST = 40, 3
 
@@ -88,7 +89,7 @@ def as_number(value: Any) -> float | None:
     """A finite number, also as a spreadsheet writes it. A boolean is none, and nor is the ambiguous 1,000."""
     if isinstance(value, bool | dict | list):
         return None
-    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    text = str(value).strip().translate(_ASCII_SIGNS)
     with suppress(ValueError):
         number = float(text if _THOUSANDS.fullmatch(text) else text.replace(",", "."))
         return number if math.isfinite(number) and "_" not in text else None
