@@ -129,7 +129,8 @@ def _findings(stats: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
         "overlap": "These held-out rows share a prompt with a training row, so the metrics are optimistic",
     }
     if "labels" in stats:
-        yield "{good:,} answers are labelled good, and {bad:,} bad.".format(**stats["labels"]), False
+        rows = "These rows" if stats["overlap"] is None else "The rows that are not held out"
+        yield rows + " have {good:,} good answers and {bad:,} bad ones.".format(**stats["labels"]), False
         problems["duplicates"] = "These rows repeat an earlier answer and its label, so it counts twice"
         problems["contradictions"] = "These rows give an earlier answer the opposite label, so the two cancel out"
     if counts := stats.get("candidates"):
