@@ -2,10 +2,10 @@
 
     python -m benchmarks.reward_against_kl REVIEWS.jsonl [MORE.jsonl ...] --output runs/reward-against-kl
 
-A small model continues the first words of reviews, and the true reward is a sentiment classifier's probability of
-"positive". The feedback sees that reward plus Gumbel noise, so every two candidates are ranked by the
-Bradley-Terry model. For one seed, all methods get the same candidates and the same noise. Finished curves are kept
-in `--output`.
+A small model continues the openings of reviews, such as "The food was". The true reward is a sentiment
+classifier's probability of "positive". The feedback sees that reward plus Gumbel noise, so every two candidates
+are ranked by the Bradley-Terry model. For one seed, all methods get the same candidates and the same noise.
+Finished curves are kept in `--output`.
 """
 
 import argparse
@@ -37,7 +37,8 @@ MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased
 OPENING = re.compile(r"(?:[A-Za-z']+ ){1,4}?(?:was|is|were|are)\b")  # such as "The food was"
 ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 4, 4, 8, 128
 NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
-LEARNING_RATE, MEASURED_STEPS, COMPARED_KLS = 3e-4, (15, 35, 60), (0.5, 1, 2)
+LEARNING_RATE, MAX_STEPS, STEPS_APART = 3e-4, 60, 12
+COMPARED_KLS = (0.5, 1, 2)  # Training stops when it has passed the last.
 METHODS = {
     "SBA, lam -0.5": ("bpo", {}),
     "All pairs, hard labels": ("bpo", {"pairs": "all", "score_temperature": 0.0}),
@@ -115,7 +116,7 @@ class Experiment:
 
     def __init__(self, openings, seed, scratch):
         self.seed, self.scratch, setup = seed, scratch, set_up("bpo", {}, seed, scratch)
-        count = MEASURED_STEPS[-1] * PROMPTS_PER_STEP
+        count = MAX_STEPS * PROMPTS_PER_STEP
         shuffled = (generator := random.Random(seed)).sample(openings, len(openings))
         chosen = shuffled[:TEST_PROMPTS] + generator.choices(shuffled[TEST_PROMPTS:], k=count)
         prompts = [np.array(setup.template.tokenizer.encode(text), np.int32) for text in chosen]
@@ -149,8 +150,9 @@ class Experiment:
 
         class Measuring(TrainerCallback):
             def on_step_end(self, args, state, control, **kwargs):
-                if state.global_step in MEASURED_STEPS:
+                if state.global_step % STEPS_APART == 0:
                     points.append(experiment.measure(trainer.scorer))
+                    control.should_training_stop = points[-1]["kl"] >= COMPARED_KLS[-1]
 
         trainer.add_callback(Measuring())
         trainer.train()
@@ -189,14 +191,16 @@ def show(curves):
 def plot(curves, path):
     from matplotlib.figure import Figure
 
+    grid = np.linspace(1e-4, COMPARED_KLS[-1], 200)
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, name, label in zip(
         figure.subplots(1, 2), ("reward", "entropy"), ("True reward", "Entropy per token"), strict=True
     ):
         for number, (method, own) in enumerate(curves.items()):
-            kls, values = (np.array([[point[key] for point in points] for points in own]) for key in ("kl", name))
-            axes.plot(kls.mean(0), values.mean(0), "o-", color=f"C{number}", label=method, markersize=4)
-            axes.scatter(kls, values, 6, f"C{number}", alpha=0.3, linewidths=0)
+            means = [np.mean([at_kl(points, name, kl) for points in own]) for kl in grid]
+            axes.plot(grid, means, color=f"C{number}", label=method)
+            measured = [(point["kl"], point[name]) for points in own for point in points]
+            axes.scatter(*zip(*measured, strict=True), 10, f"C{number}", alpha=0.4, linewidths=0)
         axes.set(xlabel="KL from the reference, per answer", ylabel=label)
         axes.grid(alpha=0.3)
     figure.axes[0].legend(fontsize=8)
