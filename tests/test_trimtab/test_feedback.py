@@ -23,6 +23,7 @@ from tests import tiny
 from trimtab.commands.comparing import compare
 from trimtab.recipe.loading import validated
 from trimtab.running import prepare_job
+from trimtab.workflows import metrics as sweep_metrics
 
 GLAD, CURT, FOOD = tiny.ANSWERS.values()
 # Two good answers for each bad one.
@@ -146,11 +147,11 @@ def test_all_pairs_are_compared_with_best_against_worst_only_on_the_same_pairs(r
     assert accuracy["values"][1]["value"] == pytest.approx(runs["all"].metrics["eval"]["accuracy"])
 
 
-def test_kto_is_compared_with_sft_on_the_good_answers(runs, model_folder):
+def test_kto_is_compared_with_sft_on_the_good_answers_that_both_held_out(runs, model_folder):
     rows = [{"prompt": r["prompt"], "completion": r["completion"], "label": r["stars"] > 3} for r in THUMBS]
-    found = compare([trained(model_folder, "sft", "sft", rows[:9], rows[27:]).path, runs["kto"].path])
-    assert found["rows"] == 6
-    assert any(sentence.startswith("3 rows with only a bad answer") for sentence in found["verdicts"])
+    found = compare([trained(model_folder, "sft", "sft", rows[:9], rows[30:]).path, runs["kto"].path])
+    assert found["rows"] == 4
+    assert any(sentence.startswith("5 rows are left out") for sentence in found["verdicts"])
 
 
 def test_a_sweep_refuses_metrics_that_its_trials_would_measure_differently(recipe):
@@ -222,3 +223,34 @@ def test_every_subset_is_fine_tuned_with_the_loss_of_the_whole_run(runs, name, e
     queries = json.loads(Path("why/queries.json").read_text())["rows"]
     answers = sum(len(RANKED[number]["candidates"]) if name == "all" else 1 for number in queries)
     assert len(json.loads(Path("why/labels.jsonl").read_text().splitlines()[0])["test_loss"]) == answers
+
+
+def test_the_same_tokens_under_other_scores_are_fine_tuned_again(attribution):
+    def fine_tunes(rows):
+        data = {"train": write("ranked.jsonl", rows)}
+        labels = {"subsets": 8, "subset_size": 2, "queries": 3}
+        recipe = attribution | {"data": data, "labels": labels, "loss": {"pairs": "all"}}
+        job = prepare_job(validated(recipe, str))
+        return set(job._setup.labeller._keys), job.stored_recipe["loss"]["score_temperature"]
+
+    keys, temperature = fine_tunes(RANKED)
+    shifted, same = fine_tunes([row | {"scores": [score + 1 for score in row["scores"]]} for row in RANKED])
+    spread = np.mean([np.var(row["scores"], ddof=1) for row in RANKED]) ** 0.5
+    assert temperature == same == pytest.approx(spread / 2, rel=1e-2)
+    assert not keys & shifted
+
+
+def test_on_pairs_kto_is_compared_with_bpo_by_its_accuracy(recipe):
+    runs = [trimtab.run(recipe | UNSAMPLED | {"task": task, "output": task}) for task in ("bpo", "kto")]
+    found = compare([run.path for run in runs])
+    compared = {metric["name"] for metric in found["figures"] if metric["differences"][0]}
+    assert {"loss", "accuracy", "log_ratio_margin"} <= compared
+
+
+def test_held_out_rows_of_one_label_give_no_auc_and_the_run_and_the_sweep_say_why(model_folder):
+    run = trained(model_folder, "lone", "kto", THUMBS[:6], THUMBS[28::3], STARS)
+    assert not run.metrics["eval"].keys() & {"reward_auc", "likelihood_auc", "margin", "good_token_logp"}
+    assert any("0 good and 3 bad" in warning for warning in run.metrics["warnings"])
+    assert "0 good and 3 bad" in evaluated(run, "again").report_path.read_text()
+    with pytest.raises(InputError, match="0 good and 3 bad"):
+        sweep_metrics.read(run, "eval.reward_auc")

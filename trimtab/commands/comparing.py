@@ -48,10 +48,13 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
     for (at, name), (basis, reason) in product(enumerate(names[1:]), _NOT_COMPARABLE.items()):
         if apart := [metric["label"] for metric in found if basis in metric["apart"][at]]:
             verdicts.append(f"Not compared for {name}, because {reason}: {'; '.join(apart)}.")
-    if bad := max(map(len, results)) - len(rows):
-        verdicts.append(f"{bad:,} rows with only a bad answer are left out, because not every run read them.")
+    if unread := max(map(len, results)) - len(rows):
+        verdicts.append(
+            f"{unread:,} rows are left out, because a run that does not read labels skips the bad answers, and "
+            "may hold out fewer prompts."
+        )
     is_rated = any(result.keys() & {"labels", "ranks"} for own in results for result in own)
-    if is_rated and (bad or any("answers" in keys for metric in found for keys in metric["apart"])):
+    if is_rated and (unread or any("answers" in keys for metric in found for keys in metric["apart"])):
         verdicts.append(
             f"To compare the models on the same answers, run `task: evaluate` on each with {_kind(results)}."
         )
@@ -102,10 +105,15 @@ def _kind(results: Sequence[Results]) -> str:
 
 
 def _without_unread(results: Sequence[Results]) -> list[Results]:
-    """A run that does not read labels, such as `sft`, has left out the bad answers."""
-    if all(any("labels" in result for result in own) for own in results):
+    """A run that does not read labels, such as `sft`, has no bad answers, and so splits fewer prompts."""
+    if len({any("labels" in result for result in own) for own in results}) == 1:
         return list(results)
-    return [[result for result in own if any(result.get("labels", [True]))] for own in results]
+    good = [[result for result in own if any(result.get("labels", [True]))] for own in results]
+    prompts = [{result["topic"] for result in own} for own in good]
+    shared = set.intersection(*prompts)
+    if shared not in prompts:  # Held-out prompts are chosen by hash, so with the same file and seed they nest.
+        return good
+    return [[result for result in own if result["topic"] in shared] for own in good] if shared else list(results)
 
 
 def _answers_of(result: ExampleResult) -> tuple[str, list[int]]:
