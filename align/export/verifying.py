@@ -33,7 +33,7 @@ def probes(plan: ExportPlan, template: Template) -> list[Ids]:
     longest = min(_PROBE_TOKENS, context_length(load_config(plan.source)) or _PROBE_TOKENS)
     found = []
     for row in [*read_lines(plan.run, ROW_RESULTS)[: _PROBES - 1], _EXAMPLE]:
-        turns = [turn("user", row["prompt"]), turn("assistant", row.get("expected", ""))]
+        turns = [turn("user", row["prompt"]), turn("assistant", row.get("expected", row.get("rejected", "")))]
         text = template.opening(f"{row['prompt']} {row.get('expected', '')}")
         ids = template.encode_chat(turns, to_answer=False) if template.is_native else template.encode(text)
         found.append(ids[-longest:])
