@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from attribution.corpus import TextOnlyRenderer, columns_in, plain_text
 from lmbase.data.config import CorpusConfig
-from lmbase.data.messages import Chat, Example, Text, turn
+from lmbase.data.messages import Chat, Example, Text, answered, turn
 from lmbase.data.records import Record, field_key, where
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import COMPLETIONS, PROMPTS
@@ -110,5 +110,5 @@ class QueryReader:
             raise InputError("The model's answer to a query is empty, so there is nothing to explain.")
         if isinstance(example, Text):
             text = renderer.template.tokenizer.decode(written.ids, skip_special_tokens=True)
-            return self._styled(replace(example, answers=(text,)))
-        return replace(example, answers=([turn("assistant", written.text)],))
+            return self._styled(answered(example, text))
+        return answered(example, [turn("assistant", written.text)])

@@ -105,6 +105,11 @@ def single_answer(example: Example, index: int) -> Example:
     )
 
 
+def answered(example: Example, answer: Any) -> Example:
+    """The example's prompt with another answer, to which its ratings do not apply."""
+    return replace(example, answers=(answer,), labels=(), scores=(), ranks=())
+
+
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
