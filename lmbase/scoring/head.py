@@ -28,8 +28,8 @@ def projection(model: Any, *, copy: bool = False) -> Callable[[Tensor], Tensor]:
     return lambda hidden: _finish(head(hidden), config)
 
 
-def token_scores(logits: Tensor, targets: Tensor, describe: bool) -> Tensor:
-    """[tokens, 1]: the log-probability. With `describe` also entropy, mean logit and top-1, detached."""
+def token_scores(logits: Tensor, targets: Tensor, describe: bool, squares: bool = False) -> Tensor:
+    """[tokens, 1]: the log-probability. With `describe`, and then `squares`, the rest of `Scores`, detached."""
     logits = logits.float()
     log_probs = logits.log_softmax(-1)
     scores = log_probs.gather(-1, targets[:, None])
@@ -38,18 +38,19 @@ def token_scores(logits: Tensor, targets: Tensor, describe: bool) -> Tensor:
     with torch.no_grad():
         entropy = -log_probs.exp().mul_(log_probs).nansum(-1)
         is_top = scores[:, 0] >= log_probs.amax(-1)
-        details = torch.stack([entropy, logits.mean(-1), is_top], dim=1)
+        of_squares = [log_probs.mul(2).exp_().sum(-1).log()] if squares else []
+        details = torch.stack([entropy, logits.mean(-1), is_top, *of_squares], dim=1)
     return torch.cat([scores, details], dim=1)
 
 
-def head_scores(model: Any, hidden: Tensor, targets: Tensor, describe: bool, logit_chunk: int) -> Tensor:
+def head_scores(model: Any, hidden: Tensor, targets: Tensor, describe: bool, logit_chunk: int, squares: bool = False) -> Tensor:
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if streaming.serves(head, hidden) and not any(getattr(config, name, None) for name in _FINISHES):
-        return streaming.scores(head.weight, hidden, targets, describe)
+        return streaming.scores(head.weight, hidden, targets, describe, squares)
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
         logits = projection(model)(hidden)
-        return token_scores(logits, targets.to(logits.device), describe)
+        return token_scores(logits, targets.to(logits.device), describe, squares)
 
     def run(hidden: Tensor, targets: Tensor) -> Tensor:
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters()):

@@ -55,6 +55,7 @@ class Scores(NamedTuple):
     entropy: Tensor
     mean_logit: Tensor
     is_top: Tensor
+    log_sum_squares: Tensor | None = None  # The log of the sum of the squared probabilities, if it was asked for.
 
 
 class Scorer(nn.Module):
@@ -187,13 +188,14 @@ class Scorer(nn.Module):
             self.model.train(was_training)
 
     def __call__(
-        self, sequences: Sequence[Tokens], describe: bool = False, *, whole: bool = False
+        self, sequences: Sequence[Tokens], describe: bool = False, *, whole: bool = False, squares: bool = False
     ) -> list[Tensor]:
         """For each sequence, [scored tokens] log-probabilities; with `describe`, the stack of `Scores`.
 
-        With `whole`, it is their [scored tokens, vocabulary] logits, in fp32.
+        That has `log_sum_squares` only with `squares`. With `whole`, it is their [scored tokens, vocabulary]
+        logits, in fp32.
         """
-        scores = super().__call__(self._laid_out(sequences), describe, whole=whole)
+        scores = super().__call__(self._laid_out(sequences), describe, whole=whole, squares=squares)
         counts = [sequence.count for sequence in sequences]
         if whole:
             return list(scores.split(counts))
@@ -201,15 +203,15 @@ class Scorer(nn.Module):
         # Copies, as a sum over strided values would round differently.
         return [part.clone(memory_format=torch.contiguous_format) for part in each]
 
-    def forward(self, batch: "_Batch", describe: bool, *, whole: bool) -> Tensor:
+    def forward(self, batch: "_Batch", describe: bool, *, whole: bool, squares: bool) -> Tensor:
         with self.engaged(), self._autocasting():
             if whole:
                 states, to_logits = self._predictions(batch)
                 return to_logits(states).float().to(self.device)
             if not (self.packed or self.has_chunked_head):
-                return token_scores(self._logits(batch), batch.tensors.targets, describe)
+                return token_scores(self._logits(batch), batch.tensors.targets, describe, squares)
             scores = head_scores(
-                self._causal_lm, self._hidden(batch), batch.tensors.targets, describe, self.logit_chunk
+                self._causal_lm, self._hidden(batch), batch.tensors.targets, describe, self.logit_chunk, squares
             )
             return batch.in_order(scores.to(self.device))
 

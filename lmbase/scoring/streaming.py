@@ -26,18 +26,18 @@ def serves(head: Any, hidden: Tensor) -> bool:
     return is_plain and is_fp32 and hidden.is_cpu and head.weight.is_cpu
 
 
-def scores(weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool) -> Tensor:
+def scores(weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, squares: bool = False) -> Tensor:
     """What `token_scores` gives for `hidden @ weight.T`."""
-    found: Tensor = _Head.apply(weight, hidden, targets[:, None], describe)  # type: ignore[no-untyped-call]
+    found: Tensor = _Head.apply(weight, hidden, targets[:, None], describe, squares)  # type: ignore[no-untyped-call]
     return found
 
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, squares: bool) -> Tensor:
         ctx.product = floats.SWITCH.product or nn.functional.linear
         parts = [
-            _sweep(ctx.product, weight, states, own_targets, describe, hidden.requires_grad)
+            _sweep(ctx.product, weight, states, own_targets, describe, squares, hidden.requires_grad)
             for states, own_targets in _cut(hidden, targets)
         ]
         columns, lse, slope = map(torch.cat, zip(*parts, strict=True))
@@ -49,13 +49,13 @@ class _Head(torch.autograd.Function):
     def backward(ctx: Any, error: Tensor) -> tuple[Tensor | None, ...]:
         error, (slope, *saved) = error[:, :1], ctx.saved_tensors
         if not saved:
-            return None, error * slope, None, None
+            return None, error * slope, None, None, None
         weight, hidden, targets, lse = saved
         of_weight = torch.zeros_like(weight).index_add_(0, targets[:, 0], weighted := error * hidden)
         for states, own_lse, own_weighted in _cut(hidden, lse, weighted):
             for block, of_block in zip(weight.split(_BLOCK), of_weight.split(_BLOCK), strict=True):
                 of_block.addmm_(ctx.product(states, block).sub_(own_lse).exp_().T, own_weighted, alpha=-1)
-        return of_weight, error * slope, None, None
+        return of_weight, error * slope, None, None, None
 
 
 def _cut(*tensors: Tensor) -> Any:
@@ -63,12 +63,13 @@ def _cut(*tensors: Tensor) -> Any:
 
 
 def _sweep(
-    product: Any, weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, has_slope: bool
+    product: Any, weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, squares: bool, has_slope: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The scores, the log-sum-exps, and each log-probability's gradient by its hidden state."""
     peak, own = hidden.new_full(targets.shape, -torch.inf), hidden.new_zeros(targets.shape)
     # Sums over the vocabulary so far. All but the last are weighted by exp(logit - peak).
     mass, of_logits, of_rows, plain = (torch.zeros_like(like) for like in (own, own, hidden, own))
+    of_squares = torch.zeros_like(own)
     for index, block in enumerate(weight.split(_BLOCK)):
         logits, place = product(hidden, block), targets - index * _BLOCK
         own = torch.where(place >= 0, logits.gather(1, place.clamp(0, len(block) - 1)), own)
@@ -77,10 +78,13 @@ def _sweep(
         mass = mass * decay + chances.sum(1, keepdim=True)
         if has_slope:
             of_rows.mul_(decay).add_(product(chances, block.T))
+        if squares:
+            of_squares = of_squares * decay.square() + chances.square().sum(1, keepdim=True)
         if describe:
             plain += logits.sum(1, keepdim=True)
             of_logits = of_logits * decay + chances.mul_(logits).sum(1, keepdim=True)
     columns = [own - peak - mass.log()]
     if describe:
         columns += [(peak - of_logits / mass + mass.log()).clamp(min=0), plain / len(weight), own >= peak]
+        columns += [of_squares.log() - 2 * mass.log()] if squares else []
     return torch.cat(columns, dim=1), peak + mass.log(), weight[targets[:, 0]] - of_rows / mass
