@@ -50,6 +50,12 @@ class TrainerBridge(Trainer):
         """A digest of the weights that a checkpoint depends on but does not hold. Called before one is loaded."""
         return None
 
+    def _save_own_files(self, checkpoint: Path) -> None:
+        """More that a resume needs. Only the first process calls it, before the checkpoint is complete."""
+
+    def _load_own_files(self, checkpoint: Path) -> None:
+        pass
+
     def _make_root(self) -> nn.Module:
         """Shards the model, and returns the module that every pass enters through."""
         model: nn.Module = self.model
@@ -81,6 +87,7 @@ class TrainerBridge(Trainer):
             raise InputError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
         if checkpoint is not None:
             self._stamp.check(Path(checkpoint))
+            self._load_own_files(Path(checkpoint))
         self._has_trained = True
         return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
@@ -164,6 +171,7 @@ class TrainerBridge(Trainer):
         if self.args.should_save:
             for name, content in files:
                 (Path(output_dir) / name).write_bytes(content)
+            self._save_own_files(Path(output_dir))
             self._stamp.note_files(Path(output_dir))
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:

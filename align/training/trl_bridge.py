@@ -23,6 +23,13 @@ from lmbase.models.lora_targets import tower_pattern
 from lmbase.patching import patched
 
 log = logging.getLogger(__name__)
+# Trimtab has its own code for these options, so TRL's constructor must not act on them.
+_SET_ASIDE = {
+    "loss_type": ["sigmoid"],
+    **dict.fromkeys(("padding_free", "precompute_ref_log_probs", "sync_ref_model", "activation_offloading"), False),
+}
+# A subclass may override these to change the loss or the data, but Trimtab's training step does not call them.
+_UNCALLED = ("compute_loss", "_compute_loss", "compute_ref_log_probs", "_prepare_dataset")
 
 
 class _NoReference(nn.Module):
@@ -76,7 +83,7 @@ class BareDPOTrainer(NoTelemetry, DPOTrainer, TrainerBridge):
     """`DPOTrainer` as far as loading the model and tokenizer and applying peft; no data and no reference."""
 
     _name = "BPO"
-    _tag_names: ClassVar = ["trl", "trimtab", "bpo"]
+    _tag_names: ClassVar = ["trl", "dpo", "trimtab", "bpo"]
     _paper: ClassVar = {"title": "Bregman preference optimization", "id": "2505.19601"}
 
     def __init__(self, model: Any, args: Any, *, has_eval: bool, **kwargs: Any) -> None:
@@ -88,7 +95,7 @@ class BareDPOTrainer(NoTelemetry, DPOTrainer, TrainerBridge):
         stays_on_cpu = self._halo_config or args.fsdp or args.device.type != "cuda"
         adapt = partial(_with_text_adapter, args)
         with (
-            patched(args, loss_type=["sigmoid"], padding_free=False, precompute_ref_log_probs=False),
+            patched(args, **_SET_ASIDE),
             loading_options(model, args, None if stays_on_cpu else args.device),
             # Otherwise TRL loads a multimodal model's image processor, which text does not need.
             patched(dpo_trainer, model_accepts_images=lambda model: False, get_peft_model=adapt),
@@ -108,6 +115,10 @@ class BareDPOTrainer(NoTelemetry, DPOTrainer, TrainerBridge):
             # TRL has rounded the adapter to BF16, in which a preference loss's small steps would vanish.
             for weight in self.model.parameters():
                 weight.data = trained.get(weight, weight.data).float() if weight.requires_grad else weight.data
+
+    @classmethod
+    def _uncalled_overrides(cls, base: type) -> list[str]:
+        return [name for name in _UNCALLED if getattr(cls, name) is not getattr(base, name)]
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         return dataset
