@@ -1,7 +1,9 @@
-"""The trainers' arguments. Each option inherited from transformers or TRL is honoured or refused."""
+"""The trainers' arguments. An option of transformers or TRL is honoured, noted as having no effect, or refused."""
 
+import logging
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass
 from typing import Any, ClassVar, get_args
 
 import torch
@@ -10,16 +12,26 @@ from transformers import TrainingArguments
 from trl import DPOConfig
 
 from align.config import LossConfig
-from align.objectives.bpo import BPO
+from align.objectives.loss_types import TAKE_F_DIVERGENCE, unread_settings
 from align.optimizers.shapes import SHAPES
 from lmbase import devices
 from lmbase.errors import InputError
 from lmbase.patching import patched
 from lmbase.scoring.scorer import Packing
+from lmbase.section import complaint
 
-_NO_PADDING = "batches are packed, without padding"
-_NO_LOGITS = "full logits are never computed"
-_OWN_SHARDING = "several processes train with DDP, or with `fsdp=True`"
+log = logging.getLogger(__name__)
+_NO_PADDING = "Trimtab packs the batches itself"
+_OWN_HEAD = "Trimtab has its own chunked head, and `torch_compile` fuses the other layers"
+_OWN_AVERAGING = "Trimtab averages the gradients itself, once for each step"
+_SAME_PRECISION = "evaluation uses the precision of training, as the reference does"
+_OWN_SHARDING = "Trimtab divides a step among the processes itself, by DDP or with `fsdp=True`"
+_FOR_COMPUTE_METRICS = (
+    "include_for_metrics",
+    "batch_eval_metrics",
+    "eval_accumulation_steps",
+    "eval_do_concat_batches",
+)
 _DEFAULTS = LossConfig()
 
 
@@ -29,27 +41,26 @@ class PackedOptions:
 
     # Options that must keep their default, and why.
     REFUSED: ClassVar[dict[str, str]] = {
-        "auto_find_batch_size": "`token_budget` sets the memory, whatever the batch size",
-        "label_smoothing_factor": _NO_LOGITS,
-        "include_for_metrics": _NO_LOGITS,
-        "batch_eval_metrics": _NO_LOGITS,
-        "eval_accumulation_steps": _NO_LOGITS,
-        "eval_do_concat_batches": _NO_LOGITS,
-        "eval_use_gather_object": _NO_LOGITS,
-        "label_names": "the loss mask comes from the chat template",
-        "length_column_name": _NO_PADDING,
-        "bf16_full_eval": "evaluation uses the precision of training, as the reference does",
-        "fp16_full_eval": "evaluation uses the precision of training, as the reference does",
-        "use_liger_kernel": "the scoring core has a chunked head of its own",
-        "liger_kernel_config": "the scoring core has a chunked head of its own",
-        "logging_nan_inf_filter": "a non-finite loss stops training",
-        "include_num_input_tokens_seen": "`num_tokens` is always logged",
         "hub_token": "checkpoints would hold the token; use `hf auth login`",
-        "ddp_static_graph": "the number of backward passes varies from step to step",
-        "ddp_broadcast_buffers": "no buffer changes in training",
-        "save_on_each_node": "one process writes, to a folder that all machines share",
+        "save_on_each_node": "a checkpoint is verified as a whole, so one process writes it to a shared folder",
         "deepspeed": _OWN_SHARDING,
         "parallelism_config": _OWN_SHARDING,
+    }
+    # Options that are not acted on, and why. A recipe refuses them, and a script gets a note.
+    NO_EFFECT: ClassVar[dict[str, str]] = {
+        "auto_find_batch_size": "if memory runs out, the micro-batches shrink and the batch size stays",
+        "label_smoothing_factor": "only transformers' own loss reads it, and that is not used",
+        "eval_use_gather_object": "every process evaluates with all the rows at hand",
+        "label_names": "the loss mask comes from the chat template",
+        "length_column_name": _NO_PADDING,
+        "bf16_full_eval": _SAME_PRECISION,
+        "fp16_full_eval": _SAME_PRECISION,
+        "use_liger_kernel": _OWN_HEAD,
+        "liger_kernel_config": _OWN_HEAD,
+        "logging_nan_inf_filter": "a loss that is not finite stops training",
+        "include_num_input_tokens_seen": "`num_tokens` is always logged",
+        "ddp_static_graph": _OWN_AVERAGING,
+        "ddp_broadcast_buffers": _OWN_AVERAGING,
     }
 
     token_budget: int | None = None
@@ -74,6 +85,31 @@ class PackedOptions:
         """transformers would compile the whole model's `forward`, which the scoring core does not call."""
         return patched(self, torch_compile=False, torch_compile_backend=None, torch_compile_mode=None)
 
+    @classmethod
+    def without_effect(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """Those of these options that are set but would do nothing, with the reason."""
+        return {name: cls.NO_EFFECT[name] for name in cls._changed(values, cls.NO_EFFECT)}
+
+    @classmethod
+    def for_compute_metrics(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        """The same, for the options that do nothing in a trainer without `compute_metrics`."""
+        return dict.fromkeys(cls._changed(values, _FOR_COMPUTE_METRICS), "there is no `compute_metrics`")
+
+    @classmethod
+    def _changed(cls, values: Mapping[str, Any], names: Iterable[str]) -> list[str]:
+        defaults = {name: cls._default(name) for name in names if name in values}
+        return [name for name, default in defaults.items() if values[name] not in (default, *_unset(default))]
+
+    @classmethod
+    def _default(cls, name: str) -> Any:
+        option = cls.__dataclass_fields__[name]
+        return option.default if option.default_factory is MISSING else option.default_factory()
+
+    def _set_aside(self, name: str, reason: str) -> None:
+        """It gets its default, so that neither transformers nor a copy of the arguments sees it."""
+        log.warning(f"`{name}` has no effect: {reason}")
+        setattr(self, name, self._default(name))
+
     def __post_init__(self: Any) -> None:
         if self.torch_compile_backend or self.torch_compile_mode:
             self.torch_compile = True
@@ -82,14 +118,17 @@ class PackedOptions:
                 f"`torch_compile_mode` is {self.torch_compile_mode!r}; use default or max-autotune-no-cudagraphs. "
                 "CUDA graphs would be recorded anew for each length of micro-batch."
             )
-        for option in fields(self):
-            default = option.default_factory() if option.default_factory is not MISSING else option.default
-            if option.name in self.REFUSED and getattr(self, option.name) not in (default, *_unset(default)):
-                raise InputError(f"`{option.name}` is not supported: {self.REFUSED[option.name]}. Remove it.")
+        for name in self._changed(vars(self), self.REFUSED):
+            raise InputError(f"`{name}` is not supported: {self.REFUSED[name]}. Remove it.")
+        for name, reason in self.without_effect(vars(self)).items():
+            self._set_aside(name, reason)
         if self.fsdp_config and not self.fsdp:
             raise InputError("`fsdp_config` has no effect without `fsdp`. Remove it.")
         if self.train_sampling_strategy not in ("random", "sequential"):
-            raise InputError(f"`train_sampling_strategy` must be random or sequential: {_NO_PADDING}.")
+            raise InputError(
+                "`train_sampling_strategy` must be random or sequential. Sampling by length would bias each step, "
+                "and save nothing, because batches are packed without padding."
+            )
         if "lomo" in str(self.optim).lower() or "layerwise" in str(self.optim).lower():
             raise InputError(
                 f"`optim` {self.optim} updates weights inside a backward pass, but a step has several."
@@ -137,31 +176,23 @@ class BPOConfig(PackedOptions, DPOConfig):
     """TRL's `DPOConfig`, with the keys of a recipe's `loss` section and these:
 
     Args:
-        divergence: Takes the place of `loss_type`. Default: `sba`, or `logistic` if `loss_type="sigmoid"`.
+        divergence: A Bregman loss. Default: `sba`, unless `loss_type` names one of TRL's losses instead.
         token_budget: The most tokens in a micro-batch. It sets the memory used, and does not change the gradient.
         packing: `auto`, `packed` or `padded`.
         torch_compile: Compile each decoder block. Default: in a run that is long enough to repay it.
         clipping: How the gradient's norm is clipped: `hard`, or smoothly by `asinh`, `log` or `saturating`.
         stability_groups: Split each step's rows into this many groups, and log the stability ratio.
         truncation_mode: `keep_answer` removes a long row's oldest turns, and then the start of its prompt.
-            TRL's `keep_start` removes the row's end.
+            TRL's `keep_start` removes the row's end, and its `keep_end` the row's start.
         max_dropped: Training stops if more than this share of a data set's rows cannot be used.
 
     `bf16` and `activation_checkpointing` are on by default only on a GPU.
     """
 
-    REFUSED: ClassVar[dict[str, str]] = PackedOptions.REFUSED | {
-        "loss_weights": "mix losses with `logistic_weight` and `sft_weight`",
-        "use_weighting": "WPO's weights are not part of BPO",
-        "discopop_tau": "DiscoPOP is not a Bregman loss",
-        "sync_ref_model": "the reference is fixed, so that it can be cached",
-        "ref_model_mixup_alpha": "the reference is fixed, so that it can be cached",
-        "ref_model_sync_steps": "the reference is fixed, so that it can be cached",
-        "precompute_ref_batch_size": "`token_budget` sizes the reference pass",
-        "dataset_num_proc": "rows are rendered in one process",
-        "activation_offloading": "use `activation_checkpointing_kwargs={'offload': True}`",
+    NO_EFFECT: ClassVar[dict[str, str]] = PackedOptions.NO_EFFECT | {
+        "label_smoothing_factor": "a preference loss takes `label_smoothing` instead, as in TRL",
+        "precompute_ref_batch_size": "`token_budget` sizes the reference's micro-batches",
         "pad_to_multiple_of": _NO_PADDING,
-        "pad_token": _NO_PADDING,
     }
 
     divergence: str | None = None
@@ -181,34 +212,65 @@ class BPOConfig(PackedOptions, DPOConfig):
     truncation_mode: str = "keep_answer"
     max_dropped: float = 0.25
 
+    @classmethod
+    def without_effect(cls, values: Mapping[str, Any]) -> dict[str, str]:
+        of_sync = () if values.get("sync_ref_model") else ("ref_model_mixup_alpha", "ref_model_sync_steps")
+        unsynced = dict.fromkeys(cls._changed(values, of_sync), "`sync_ref_model` is off")
+        return super().without_effect(values) | unsynced
+
     def __post_init__(self) -> None:
-        asks_for_dpo = self.loss_type in ("sigmoid", ["sigmoid"])
-        if self.loss_type and not (asks_for_dpo and self.divergence in (None, "logistic")):
-            raise InputError(
-                f"`loss_type={self.loss_type!r}` is not supported: `divergence` takes its place. DPO is "
-                "`divergence='logistic'`, and `sft_weight` adds an SFT term."
-            )
-        self.divergence = self.divergence or ("logistic" if asks_for_dpo else _DEFAULTS.divergence)
-        if self.truncation_mode not in ("keep_answer", "keep_start"):
-            raise InputError(f"`truncation_mode` is {self.truncation_mode!r}; use keep_answer or keep_start.")
+        self._settle_loss()
+        if self.truncation_mode not in (modes := ("keep_answer", "keep_start", "keep_end")):
+            raise InputError(f"`truncation_mode` is {self.truncation_mode!r}; use one of {', '.join(modes)}.")
         if self.padding_free and self.packing == "padded":
             raise InputError("`padding_free` contradicts `packing='padded'`. Remove one.")
         if self.padding_free:
             self.packing = "packed"
-        if not BPO(self.loss_config()).needs_reference and self.precompute_ref_log_probs:
-            raise InputError("`precompute_ref_log_probs` has no effect, because SimPO has no reference.")
-        if self.kl_budget and (self.precompute_ref_log_probs or self.fsdp):
-            raise InputError(
-                "`kl_budget` needs the reference's weights at every step, and `precompute_ref_log_probs` and "
-                "`fsdp` keep no copy of them. Remove one."
-            )
+        if self.dataset_num_proc is not None and self.dataset_num_proc < 0:
+            raise InputError(f"`dataset_num_proc` is {self.dataset_num_proc}; it must not be negative.")
+        self._check_reference()
         super().__post_init__()
+        if self.activation_offloading:  # What activation checkpointing keeps is all that is left to offload.
+            self.activation_checkpointing = self.gradient_checkpointing = True
+            offloading = {"use_reentrant": False, **(self.activation_checkpointing_kwargs or {}), "offload": True}
+            self.activation_checkpointing_kwargs = self.gradient_checkpointing_kwargs = offloading
 
-    def loss_config(self) -> LossConfig:
-        values = {name: getattr(self, name) for name in LossConfig.model_fields}
+    def _settle_loss(self) -> None:
+        names = [self.loss_type] if isinstance(self.loss_type, str) else list(self.loss_type or ())
+        self.loss_type, is_dpo = names or None, names == ["sigmoid"]
+        if names and self.divergence and not (is_dpo and self.divergence == "logistic"):
+            raise InputError(
+                f"`loss_type={names!r}` and `divergence={self.divergence!r}` each choose the loss. Pass only one, "
+                "and None for the other."
+            )
+        self.divergence = self.divergence or ("logistic" if is_dpo else None if names else _DEFAULTS.divergence)
+        # TRL ignores these where its loss does not read them, so scripts set them freely.
+        for name in self._changed(vars(self), unread_settings(map(str, names))):
+            self._set_aside(name, f"the loss {' + '.join(map(str, names)) or self.divergence} does not use it")
+        if self.f_divergence_type != "alpha_divergence" and self._changed(vars(self), ["f_alpha_divergence_coef"]):
+            self._set_aside("f_alpha_divergence_coef", "`f_divergence_type` is not alpha_divergence")
+        # As in TRL, it is the trainer that refuses an f-divergence which does not suit the loss.
+        is_suited = all(name in TAKE_F_DIVERGENCE for name in names)
+        self.loss_config(leaving_out=() if is_suited else ("f_divergence_type", "f_alpha_divergence_coef"))
+
+    def _check_reference(self) -> None:
+        if self.ratio == "simpo" and (self.precompute_ref_log_probs or self.sync_ref_model):
+            name = "sync_ref_model" if self.sync_ref_model else "precompute_ref_log_probs"
+            raise InputError(f"`{name}` has no effect, because SimPO has no reference. Remove it.")
+        for name in ("kl_budget", "sync_ref_model") if self.precomputes_reference else ():
+            if getattr(self, name):
+                raise InputError(
+                    f"`{name}` needs the reference's weights at every step, and `precompute_ref_log_probs` and "
+                    "`fsdp` keep no copy of them. Remove one."
+                )
+        if self.sync_ref_model and not (self.ref_model_sync_steps >= 1 and 0 <= self.ref_model_mixup_alpha <= 1):
+            raise InputError("`ref_model_sync_steps` must be at least 1, and `ref_model_mixup_alpha` from 0 to 1.")
+
+    def loss_config(self, *, leaving_out: tuple[str, ...] = ()) -> LossConfig:
+        values = {name: getattr(self, name) for name in LossConfig.model_fields if name not in leaving_out}
         try:
-            return LossConfig.model_validate(values, strict=False)
+            return LossConfig.model_validate(
+                values | {"divergence": self.divergence or _DEFAULTS.divergence}, strict=False
+            )
         except ValidationError as error:
-            first = error.errors()[0]
-            problem = f"`{first['loc'][0]}`: {first['msg']}." if first["loc"] else first["ctx"]["error"]
-            raise InputError(str(problem)) from None
+            raise InputError(complaint(error)) from None

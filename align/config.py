@@ -6,17 +6,31 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from align.objectives.divergences import DIVERGENCES
+from align.objectives.loss_types import LOSS_TYPES, TAKE_F_DIVERGENCE, unread_settings
 from align.optimizers.shapes import SHAPES
 from lmbase.config import LoraSection, QuantSection
 from lmbase.data.config import DataConfig
+from lmbase.errors import quoted, suggest
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+_LossName = Literal[tuple(LOSS_TYPES)]  # type: ignore[valid-type]
+
+_MEANT = {
+    **{name: f" It is a `divergence`: write `divergence: {name}` instead." for name in DIVERGENCES},
+    "dpo": " DPO's loss is `sigmoid`.",
+    "simpo": " For SimPO, write `sigmoid`, with `ratio: simpo` and `beta: 2`.",
+    **dict.fromkeys(("kto", "kto_pair"), " KTO is a task: write `task: kto`."),
+}
 
 
 class LossConfig(Section):
     divergence: Literal[tuple(DIVERGENCES)] = "sba"  # type: ignore[valid-type]
     """The Bregman divergence that defines the loss. `logistic` gives DPO's loss."""
+    loss_type: _LossName | list[_LossName] | None = None  # type: ignore[valid-type]
+    """A loss of TRL's `DPOTrainer`, which takes the place of `divergence`, or a list of them to add up."""
+    loss_weights: list[Annotated[float, Field(ge=0)]] | None = None
+    """One weight for each entry of `loss_type`. Default: 1 for each."""
     beta: float = Field(default=0.1, gt=0)
     """The scale of the rewards. A larger value keeps the model closer to its reference. SimPO needs 2 to 10."""
     lam: float = Field(default=-0.5, gt=-1)
@@ -32,7 +46,12 @@ class LossConfig(Section):
     logistic_weight: float = Field(default=0.0, ge=0, lt=1)
     """Mixes the logistic loss into the `divergence` loss with this weight."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
-    """The assumed share of pairs whose preference is reversed."""
+    """The assumed share of pairs whose preference is reversed. Of the `loss_type` values, it applies to `robust`,
+    `udpo`, `exo_pair`, `aot` and `aot_unpaired`, and to `sigmoid` when that is the only one."""
+    discopop_tau: float = Field(default=0.05, gt=0)
+    """The temperature at which `discopop` moves from the logistic loss to the exponential one."""
+    use_weighting: bool = False
+    """Weigh each pair by how likely the model is to write its two answers (WPO)."""
     sft_weight: float = Field(default=0.0, ge=0)
     """Adds the chosen answer's SFT loss per token to each pair's loss, with this weight."""
     ratio: Literal["dpo", "simpo"] = "dpo"
@@ -56,11 +75,72 @@ class LossConfig(Section):
     kl_rate: float = Field(default=1.0, gt=0)
     """Scales how quickly the weight of the KL penalty reacts when the KL is over or under the budget."""
 
+    @property
+    def loss_types(self) -> list[str]:
+        return [self.loss_type] if isinstance(self.loss_type, str) else list(self.loss_type or ())
+
+    @property
+    def bregman(self) -> str | None:
+        """The divergence, if the loss is a Bregman loss. `sigmoid` on its own is the logistic one."""
+        return "logistic" if self.loss_types == ["sigmoid"] else None if self.loss_type else self.divergence
+
+    @property
+    def sorts_step(self) -> bool:
+        return any(LOSS_TYPES[name].sorts_step for name in self.loss_types)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, given: Any) -> Any:
+        """Before pydantic does, which would complain once for a name and once for a list."""
+        names = given.get("loss_type") if isinstance(given, dict) else None
+        for name in () if names is None else names if names and isinstance(names, list) else [names]:
+            if not (isinstance(name, str) and name in LOSS_TYPES):
+                hint = _MEANT.get(str(name).lower()) or suggest(str(name), LOSS_TYPES)
+                problem = f"has {quoted(name, 60)}, which is not one of {', '.join(LOSS_TYPES)}.{hint}"
+                raise SettingError("loss_type", problem)
+        return given
+
+    @model_validator(mode="after")
+    def _check_loss_type(self) -> Self:
+        names, weights = self.loss_types, self.loss_weights
+        because = f"`loss_type` is {' + '.join(names) or 'not set'}"
+        self._refuse_unused(*unread_settings(names), because=because)
+        if not names:
+            self._refuse_unused("loss_weights", because=because)
+        elif self.bregman != self.divergence:
+            self._refuse_unused("divergence", because=because)
+        if weights is not None and len(weights) != len(names):
+            raise SettingError(
+                "loss_weights", f"has {len(weights)} entries, but {because}. Give one for each loss."
+            )
+        if weights and not any(weights):
+            raise SettingError("loss_weights", "are all 0, so nothing would train. Raise one.")
+        if self.ratio == "simpo" and not self.bregman:
+            raise SettingError("ratio", f"is simpo, which takes a `divergence`, but {because}. Remove one.")
+        if self.f_divergence_type != "reverse_kl" and not set(names) <= set(TAKE_F_DIVERGENCE):
+            raise SettingError(
+                "f_divergence_type",
+                f"is only supported for the following loss types: {', '.join(TAKE_F_DIVERGENCE)}. Its rewards have "
+                f"a term that cancels only in the margin, and {because}. Remove it.",
+            )
+        if "exo_pair" in names and not self.label_smoothing:
+            raise SettingError("label_smoothing", "is 0, but `exo_pair` takes its log. Set it, such as to 0.001.")
+        if self.sorts_step and self.use_weighting:
+            raise SettingError(
+                "use_weighting", "weighs pairs, but AOT compares answers of different pairs. Remove it."
+            )
+        if self.sorts_step and self.pairs == "all":
+            raise SettingError(
+                "pairs", "is all, but AOT sorts a step's pairs, which must weigh the same. Remove it."
+            )
+        return self
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         optional = {setting for divergence in DIVERGENCES.values() for setting in divergence.settings}
-        idle = sorted(optional - set(DIVERGENCES[self.divergence].settings))
-        self._refuse_unused(*idle, because=f"`divergence` is {self.divergence}")
+        idle = sorted(optional - set(() if self.loss_type else DIVERGENCES[self.divergence].settings))
+        choice = "`loss_type` is set" if self.loss_type else f"`divergence` is {self.divergence}"
+        self._refuse_unused(*idle, because=choice)
         if self.ratio == "simpo":
             self._refuse_unused("f_divergence_type", "kl_budget", because="SimPO has no reference")
         else:
@@ -264,7 +344,6 @@ _SET_ELSEWHERE = {
     "max_length": "`data.max_length`",
     "truncation_mode": "`data.max_length`",
     "max_dropped": "`data.max_dropped`",
-    "loss_type": "`loss.divergence`",
     "gradient_checkpointing": "`train.activation_checkpointing`",
     "hub_token": "`hf auth login`, which keeps the token out of the run folder",
     "resume_from_checkpoint": "the same command again to resume",

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from align.config import LossConfig
 from align.objectives.divergences import DIVERGENCES, matching_scale
+from align.objectives.loss_types import LOSS_TYPES, PairValues, aot_partners
 from lmbase.devices import to_device
 from lmbase.errors import InputError
 
@@ -75,6 +76,16 @@ class PairLosses(NamedTuple):
     logps: Tensor  # [pairs, 2]: chosen, rejected
     rewards: Tensor  # [pairs, 2]
     clipped: Tensor  # [pairs]
+    reference: Tensor  # [pairs, 2]; 0 for SimPO
+    weights: Tensor  # [pairs], of WPO; 1 without it
+
+
+class StepTerms(NamedTuple):
+    """What some losses take from the whole step, so that they do not depend on its micro-batches."""
+
+    chosen_length: float  # the mean
+    mean_weight: Tensor | float = 1.0  # of WPO
+    partners: Tensor | None = None  # of these pairs, for AOT
 
 
 def pair_losses(
@@ -82,50 +93,99 @@ def pair_losses(
     policy: Sequence[Tensor],
     reference: Sequence[Tensor],
     pairs: NDArray[np.int64] | None = None,
+    *,
+    log_sum_squares: Sequence[Tensor] = (),
+    step: StepTerms | None = None,
 ) -> PairLosses:
     """`policy` and `reference` hold each answer's token log-probabilities.
 
-    `pairs` is [pairs, 2], with the positions of chosen and rejected. By default the answers alternate.
+    `pairs` is [pairs, 2], with the positions of chosen and rejected. By default the answers alternate. With the
+    policy's `log_sum_squares` the pairs are weighted by WPO. Without a `step`, these pairs are the whole step.
     """
     pairs = np.arange(len(policy)).reshape(-1, 2) if pairs is None else pairs
     counts = np.array([len(tokens) for tokens in policy])
     at, lengths = to_device(np.stack([pairs, counts[pairs]]), policy[0].device, torch.long)
     logps = _totals(policy, at, lengths, config.ld_alpha)
     if config.ratio == "simpo":
+        theirs = torch.zeros_like(logps)
         rewards = scores = config.beta * logps / lengths
-        start = -config.simpo_gamma
     else:
-        log_ratios = logps - _totals(reference, at, lengths, config.ld_alpha)
-        rewards, scores = config.beta * log_ratios, config.beta * _f_prime(log_ratios, config)
-        start = 0.0
-    margin = scores[:, 0] - scores[:, 1] + start
-    loss = _pair_loss(config, margin, start)
-    low, high = _margin_bounds(config.divergence, config.min_ratio, config.max_ratio)
-    return PairLosses(loss, logps, rewards, (margin < low) | (margin > high))
+        theirs = _totals(reference, at, lengths, config.ld_alpha)
+        rewards, scores = config.beta * (logps - theirs), config.beta * _f_prime(logps - theirs, config)
+    weights = _wpo_weights(policy, log_sum_squares)[at].prod(1) if log_sum_squares else logps.new_ones(len(at))
+    if config.bregman:
+        margin = scores[:, 0] - scores[:, 1] + _start_margin(config)
+        low, high = _margin_bounds(config.bregman, config.min_ratio, config.max_ratio)
+        loss, clipped = _pair_loss(config, margin) * weights, (margin < low) | (margin > high)
+        return PairLosses(loss, logps, rewards, clipped, theirs, weights)
+    step = step or StepTerms(counts[pairs[:, 0]].mean(), weights.mean())
+    nll = -_totals(policy, at, lengths, None)[:, 0] / step.chosen_length
+    partners = aot_partners(logps, theirs) if config.sorts_step and step.partners is None else step.partners
+    settings = config.beta, config.label_smoothing, config.discopop_tau
+    values = PairValues(rewards, scores, lengths, logps, nll, partners, *settings)
+    # TRL's `sft` is one mean over tokens, so WPO weighs it by the pairs' mean weight.
+    terms = (
+        share * LOSS_TYPES[name].loss(values) * (step.mean_weight if name == "sft" else weights)
+        for name, share in _mix(config)
+    )
+    loss, clipped = sum(terms, torch.zeros_like(weights)), torch.zeros_like(weights, dtype=torch.bool)
+    return PairLosses(loss, logps, rewards, clipped, theirs, weights)
+
+
+def _mix(config: LossConfig) -> list[tuple[str, float]]:
+    names = config.loss_types
+    return [own for own in zip(names, config.loss_weights or [1.0] * len(names), strict=True) if own[1]]
+
+
+@torch.no_grad()
+def _wpo_weights(policy: Sequence[Tensor], log_sum_squares: Sequence[Tensor]) -> Tensor:
+    """[answers]. Eq. 2 of arXiv 2406.11827: the geometric mean of p(token) / sum of p^2."""
+    return torch.stack(
+        [(own - squares).mean() for own, squares in zip(policy, log_sum_squares, strict=True)]
+    ).exp()
 
 
 def least_loss(config: LossConfig) -> float | None:
-    """The lowest that a pair's loss can be, or None if it has no bound."""
+    """A lower bound of a pair's loss, which for a single loss is the greatest. None if it has no bound."""
+    least = _least_bregman_loss(config) if config.bregman else _least_of_mix(config)
+    if config.use_weighting:  # A weight can be anything above 0.
+        return None if least is None or least < -1e-9 else 0.0
+    return least
+
+
+def _least_bregman_loss(config: LossConfig) -> float | None:
     # Every loss is constant past its clip, or has all but reached its limit by a margin of 100.
     margins = torch.linspace(-100, 100, 20001, dtype=torch.float64)
-    start = -config.simpo_gamma if config.ratio == "simpo" else 0.0
-    least, further = (
-        float(_pair_loss(config, m, start).min()) for m in (margins, torch.cat([margins, 2 * margins]))
-    )
+    least, further = (float(_pair_loss(config, m).min()) for m in (margins, torch.cat([margins, 2 * margins])))
     return least if least - further < 1e-3 else None
 
 
-def _pair_loss(config: LossConfig, margin: Tensor, start: float) -> Tensor:
-    return bregman_loss(
+def _least_of_mix(config: LossConfig) -> float | None:
+    total = 0.0
+    for name, share in _mix(config):
+        if (least := LOSS_TYPES[name].least(config.label_smoothing)) is None:
+            return None
+        total += share * least
+    return total
+
+
+def _start_margin(config: LossConfig) -> float:
+    return -config.simpo_gamma if config.ratio == "simpo" else 0.0
+
+
+def _pair_loss(config: LossConfig, margin: Tensor) -> Tensor:
+    assert config.bregman
+    loss = bregman_loss(
         margin,
-        config.divergence,
+        config.bregman,
         config.lam,
-        sba_scale=config.sba_scale or matching_scale(start, config.lam),
+        sba_scale=config.sba_scale or matching_scale(_start_margin(config), config.lam),
         min_ratio=config.min_ratio,
         max_ratio=config.max_ratio,
         logistic_weight=config.logistic_weight,
         label_smoothing=config.label_smoothing,
     )
+    return loss * config.loss_weights[0] if config.loss_weights else loss
 
 
 def _totals(logps: Sequence[Tensor], pairs: Tensor, lengths: Tensor, ld_alpha: float | None) -> Tensor:
@@ -138,9 +198,9 @@ def _totals(logps: Sequence[Tensor], pairs: Tensor, lengths: Tensor, ld_alpha: f
 
 
 def _f_prime(log_ratio: Tensor, config: LossConfig) -> Tensor:
-    """f'(u) of f-DPO at u = policy / reference, up to a constant that cancels in the margin."""
+    """f'(u) of f-DPO at u = policy / reference."""
     if config.f_divergence_type == "js_divergence":
-        return logsigmoid(log_ratio)
+        return logsigmoid(log_ratio) + math.log(2)
     # The alpha family, (u^power - 1) / power, has the two KL divergences at its ends.
     alpha = {"reverse_kl": 1.0, "forward_kl": 0.0}.get(config.f_divergence_type, config.f_alpha_divergence_coef)
     power = alpha - 1

@@ -27,7 +27,7 @@ from lmbase.section import Section, complaint
 log = logging.getLogger(__name__)
 _RENDERING_KEYS = {"max_length", "verbatim", "chat_template", "template_date"}
 # If the recipe changes one of these keys, it inherits nothing else of that section from the run.
-_VARIANT_KEYS = {"method", "divergence", "ratio"}
+_VARIANT_KEYS = {"method", "divergence", "loss_type", "ratio"}
 
 
 def finished_run(folder: str | os.PathLike[str]) -> Run:

@@ -25,7 +25,7 @@ class Objective:
 
     recipe_class: ClassVar[type[TrainingRecipe]]  # Its `loss` section, if it has one, becomes `settings`.
     data_kind: DataKind  # The settings may change it.
-    description: ClassVar[str]  # for an export's model card
+    description: str  # for an export's model card
     # The keys of `held_out`, and those among them that `task: evaluate` measures in the same way.
     held_out_metrics: ClassVar[tuple[str, ...]] = ("loss",)
     test_metrics: ClassVar[tuple[str, ...]] = ()
@@ -37,6 +37,8 @@ class Objective:
     kl_rate = 1.0
     needs_baseline = False  # If set, the trainer gives a copy of the objective each step's `baseline`.
     baseline: "Tensor | None" = None  # See `align.kl_baseline`. Held-out rows have none.
+    needs_squares = False  # If set, its `Scores` have `log_sum_squares`.
+    needs_preview = False  # If set, `for_step` gets the `preview` of all the step's rows, from a pass of its own.
 
     def __init__(self, settings: Any = None) -> None:
         self.settings = settings
@@ -52,6 +54,18 @@ class Objective:
     def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
         """`reference` is empty unless the objective needs one."""
         raise NotImplementedError
+
+    def losses_of_scores(self, rows: Sequence[Row], scores: Sequence["Scores"], reference: Logps) -> Losses:
+        """What the trainer calls. Override it if the loss takes more from the model than log-probabilities."""
+        return self.losses(rows, [own.logps for own in scores], reference)
+
+    def preview(self, rows: Sequence[Row], scores: Sequence["Scores"], reference: Logps) -> "Tensor":
+        """[rows, any]: what the loss of the step's other rows depends on."""
+        raise NotImplementedError
+
+    def for_step(self, rows: Sequence[Row], previews: "Tensor | None") -> Self:
+        """The objective for every micro-batch of the step of these rows."""
+        return self
 
     def weight(self, row: Row) -> int:
         return 1

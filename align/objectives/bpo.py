@@ -1,14 +1,16 @@
 """Bregman preference optimization (arXiv 2505.19601), which includes DPO and SimPO. See `align.losses`."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import model_validator
 
 from align.config import LossConfig, TrainingRecipe
 from align.objectives.base import Logps, Losses, Objective
-from align.objectives.rankings import comparisons, default_temperature, ends_of
-from lmbase.data.rows import PREFERENCES, RANKINGS, Row
+from align.objectives.loss_types import aot_partners
+from align.objectives.rankings import Comparisons, comparisons, default_temperature, ends_of
+from lmbase.data.rows import PREFERENCES, RANKINGS, Row, sequences_of
 from lmbase.errors import InputError
 from lmbase.metrics.intervals import estimate, won
 from lmbase.section import SettingError
@@ -16,6 +18,7 @@ from lmbase.section import SettingError
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from align.losses import PairLosses, StepTerms
     from lmbase.scoring.scorer import Scores
 
 
@@ -45,6 +48,16 @@ class BPO(Objective):
         self.settings, self.needs_reference = settings, settings.ratio != "simpo"
         self.kl_budget, self.kl_rate = settings.kl_budget, settings.kl_rate
         self.data_kind = RANKINGS if settings.pairs == "all" else PREFERENCES
+        self.needs_squares, self._has_sft = settings.use_weighting, "sft" in settings.loss_types
+        self.needs_preview = settings.sorts_step or (self._has_sft and settings.use_weighting)
+        self._step: StepTerms | None = None
+        self._places: dict[Row, int] = {}  # in the step
+        if not settings.bregman:
+            self.description = f"Trained on preferences with the loss {' + '.join(settings.loss_types)}"
+
+    def unweighted(self) -> Self:
+        """WPO's weights change with the model, so only the loss without them compares two models."""
+        return type(self)(self.settings.model_copy(update={"use_weighting": False}))
 
     def fitted_to(self, rows: Sequence[Row]) -> Self:
         from lmbase.data.cache.rows import summaries_of
@@ -68,15 +81,53 @@ class BPO(Objective):
         labels = f"soft labels at a score temperature of {temperature:g}" if temperature else "hard labels"
         return [f"Every two of a row's candidates are compared, with {labels}"]
 
-    def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
+    def preview(self, rows: Sequence[Row], scores: Sequence["Scores"], reference: Logps) -> "Tensor":
+        """[rows, 5]: the WPO weight, then the policy's two log-probabilities and the reference's."""
+        import torch
+
+        from lmbase.devices import to_device
+
+        compared, pairs = self._pairs(rows, [own.logps for own in scores], reference, _squares(scores))
+        values = torch.cat([pairs.weights[:, None], pairs.logps, pairs.reference], dim=1)
+        return _row_sums(values.T * to_device(compared.weights, values.device, values.dtype), compared.counts).T
+
+    def for_step(self, rows: Sequence[Row], previews: "Tensor | None") -> Self:
+        from align.losses import StepTerms
+
+        if not (self._has_sft or self.needs_preview):
+            return self
+        compared = comparisons(rows, self.settings.score_temperature)
+        lengths = [sequence.count for sequence in sequences_of(rows)]
+        terms = StepTerms(float(compared.weights @ [lengths[at] for at in compared.pairs[:, 0]]) / len(rows))
+        if previews is not None:
+            partners = aot_partners(previews[:, 1:3], previews[:, 3:]) if self.settings.sorts_step else None
+            terms = terms._replace(mean_weight=previews[:, 0].mean(), partners=partners)
+        objective = copy(self)
+        objective._step, objective._places = terms, {row: at for at, row in enumerate(rows)}
+        return objective
+
+    def _pairs(
+        self, rows: Sequence[Row], logps: Logps, reference: Logps, squares: Logps
+    ) -> tuple[Comparisons, "PairLosses"]:
+        from align.losses import pair_losses
+
+        compared = comparisons(rows, self.settings.score_temperature)
+        step = self._step or self.for_step(rows, None)._step
+        if step and step.partners is not None:
+            step = step._replace(partners=step.partners[[self._places[row] for row in rows]])
+        pairs = pair_losses(self.settings, logps, reference, compared.pairs, log_sum_squares=squares, step=step)
+        return compared, pairs
+
+    def losses_of_scores(self, rows: Sequence[Row], scores: Sequence["Scores"], reference: Logps) -> Losses:
+        return self.losses(rows, [own.logps for own in scores], reference, _squares(scores))
+
+    def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps, squares: Logps = ()) -> Losses:
         import numpy as np
         import torch
 
-        from align.losses import pair_losses
         from lmbase.devices import to_device
 
-        compared = comparisons(rows, self.settings.score_temperature)
-        pairs = pair_losses(self.settings, logps, reference, compared.pairs)
+        compared, pairs = self._pairs(rows, logps, reference, squares)
         margins = pairs.rewards[:, 0] - pairs.rewards[:, 1]
         metrics = {
             "rewards/chosen": pairs.rewards[:, 0],
@@ -124,6 +175,10 @@ class BPO(Objective):
             "chosen_token_logp": torch.cat([logps[at] for at in best]).mean().item(),
             "rejected_token_logp": torch.cat([logps[at] for at in worst]).mean().item(),
         }
+
+
+def _squares(scores: Sequence["Scores"]) -> Logps:
+    return [own.log_sum_squares for own in scores if own.log_sum_squares is not None]
 
 
 def _row_sums(values: "Tensor", counts: list[int]) -> "Tensor":

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ class PairValues(NamedTuple):
     lengths: Tensor  # [pairs, 2]
     logps: Tensor  # [pairs, 2], of the policy
     nll: Tensor  # [pairs]: of the chosen answer, divided by the mean length of the step's chosen answers
-    partners: Tensor  # [pairs, 3]: see `aot_partners`
+    partners: Any  # [pairs, 3] from `aot_partners`, if a loss sorts the step
     beta: float
     epsilon: float  # `label_smoothing`
     tau: float  # `discopop_tau`

@@ -42,15 +42,22 @@ class ForwardPass(NamedTuple):
             losses + self.router_weight * weights * balancing, metrics | {"aux_loss": balancing}, logps
         )
 
+    def preview(self, rows: list[Row]) -> Tensor:
+        reference = self.reference.logps(rows) if self.reference else []
+        return self.objective.preview(rows, [Scores(*stack) for stack in self._stacks(rows)], reference)
+
+    def _stacks(self, rows: list[Row]) -> list[Tensor]:
+        return self.scorer(sequences_of(rows), describe=True, squares=self.objective.needs_squares)
+
     def _of_objective(self, rows: list[Row]) -> BatchOutput:
         if self.objective.kl_budget:
             stacks, reference, kl = self._with_kl(rows)
         else:
             reference = self.reference.logps(rows) if self.reference else []
-            stacks, kl = self.scorer(sequences_of(rows), describe=True), []
+            stacks, kl = self._stacks(rows), []
         scores = [Scores(*stack) for stack in stacks]
         logps = [own.logps for own in scores]
-        losses, of_objective = self.objective.losses(rows, logps, reference)
+        losses, of_objective = self.objective.losses_of_scores(rows, scores, reference)
         metrics = {"kl": torch.cat(kl), "kl_weight": losses.new_full([1], self.kl_weight)} if kl else {}
         metrics |= {name: torch.cat(own) for name, own in self.objective.token_metrics(rows, scores).items()}
         if kl and self.scorer.model.training:
@@ -62,10 +69,10 @@ class ForwardPass(NamedTuple):
         """For each sequence: the policy's `Scores`, the reference's log-probabilities, and each token's KL."""
         assert self.reference
         sequences, theirs = sequences_of(rows), self.reference.compute(rows, logits=True)
-        ours = self.scorer(sequences, whole=True)
+        ours, squares = self.scorer(sequences, whole=True), self.objective.needs_squares
         targets = [to_device(s.ids[s.loss_mask], self.scorer.device, torch.long) for s in sequences]
         return (
-            [token_scores(logits, own, True).T for logits, own in zip(ours, targets, strict=True)],
+            [token_scores(logits, own, True, squares).T for logits, own in zip(ours, targets, strict=True)],
             [token_scores(logits, own, False)[:, 0] for logits, own in zip(theirs, targets, strict=True)],
             list(map(logit_kl, ours, theirs)),
         )

@@ -36,6 +36,11 @@ class Reference:
     def precompute(self, rows: Iterable[Row]) -> None:
         self._cache.fill(rows)
 
+    def precompute_if_possible(self, rows: Iterable[Row]) -> None:
+        """Without a copy of its weights, the reference can score new rows for as long as the policy has them."""
+        if self._start is None and self.is_at_start and not self._has_changed():
+            self.precompute(rows)
+
     def prefetch(self, rows: Sequence[Row]) -> None:
         """Scores the rows together, before `logps` is asked for their answers apart. This is only for speed."""
         if self._start is not None and not self._bypasses_cache:

@@ -24,6 +24,11 @@ from lmbase.errors import InputError, first_line, suggest
 
 _NEVER = 2**31
 _NOT_ARGUMENTS = {"extra", "koala", "perturbation", "eval_kl", "fsdp", "compile", "early_stopping_patience"}
+_ONLY_FROM_PYTHON = {
+    "sync_ref_model": "a run measures its rewards and KL against the model that it starts from",
+    "dataset_num_proc": "a run tokenizes its rows on all cores",
+    "pad_token": "a run keeps the model's own tokenizer",
+}
 _EVAL_SHARE = 0.1  # of all steps, between two evaluations that choose the best step
 
 
@@ -91,10 +96,15 @@ def _arguments(recipe: TrainingRecipe, objective: Objective) -> Any:
     if train.optim == "preconditioned_sgd":  # It clips by itself.
         values |= {"max_grad_norm": 0.0, "clipping": "hard"}
     if isinstance(objective, BPO):  # Its `train.extra` also takes the options of TRL's `DPOConfig`.
-        kind, values = BPOConfig, values | objective.settings.model_dump()
+        kind, values = BPOConfig, values | objective.settings.model_dump(exclude_defaults=True)
     known = [option.name for option in fields(kind)]
     for key in train.extra.keys() - set(known):
         raise InputError(f"`train.extra.{key}` is not a training argument.{suggest(key, known)}")
+    for key, reason in (kind.without_effect(train.extra) | kind.for_compute_metrics(train.extra)).items():
+        raise InputError(f"`train.extra.{key}` has no effect: {reason}. Remove it.")
+    for key, reason in _ONLY_FROM_PYTHON.items():
+        if train.extra.get(key):
+            raise InputError(f"`train.extra.{key}` is only for `BPOTrainer`, because {reason}. Remove it.")
     try:
         arguments = kind(**values | train.extra | {"load_best_model_at_end": False})  # `BestStep` does it.
         _try_components(arguments)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
@@ -69,7 +70,7 @@ class _Step(NamedTuple):
 def collate(rows: list[Row]) -> Batch:
     if not all(isinstance(row, Row) for row in rows):
         raise InputError("These rows have not been tokenized. Pass a `Dataset` to the trainer or to `evaluate`.")
-    return {"rows": rows}
+    return {"rows": list(map(copy, rows))}  # A row that is in a step twice is then two objects.
 
 
 class PackedTrainer(TrainerBridge):
@@ -87,7 +88,10 @@ class PackedTrainer(TrainerBridge):
         if not trainable_weights(self.model):
             raise InputError("No weight requires a gradient. Load an adapter with `is_trainable=True`.")
         if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
-            raise InputError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
+            raise InputError(
+                "Prompt tuning and prefix tuning are not supported, because peft adds their tokens to a padded "
+                "batch, and Trimtab packs its batches. Use LoRA."
+            )
         is_batchwise = self._halo_config and self._halo_config.scaling == "tensor"
         if is_batchwise and objective.needs_reference and args.precomputes_reference:
             raise InputError(
@@ -127,9 +131,11 @@ class PackedTrainer(TrainerBridge):
                 model.to(args.device)
             scorer = self._make_scorer(model, Workload(), partial(shard, model=model, args=args))
         reference = Reference(scorer, self._halo_config, is_policy=model is None)
+        reference.skips_cache = getattr(args, "sync_ref_model", False)  # Its weights will change.
         if args.precomputes_reference:
             reference.precompute(chain(self.rows_for_reference(), all_rows(self.eval_dataset)))
-        if not args.precomputes_reference or (model is not None and not args.fsdp):
+        is_cheap_to_keep = model is not None or isinstance(self.model, PeftModel)
+        if not args.precomputes_reference or (is_cheap_to_keep and not args.fsdp):
             reference.keep_weights()
         return reference
 
@@ -238,6 +244,28 @@ class PackedTrainer(TrainerBridge):
         objective.baseline = (total / sum(len(row.mismatched) for row in rows)).clamp(min=0)
         return objective
 
+    def _for_step(self, forward: ForwardPass, rows: list[Row]) -> ForwardPass:
+        """For a loss that couples the rows of a step. Every process must call it."""
+        previews = None
+        if forward.objective.needs_preview:
+            with self.scorer.evaluating():
+                scored = self._in_batches(rows, lambda batch, counts=True: forward.preview(batch))
+            places = {row: at for at, row in enumerate(rows)}
+            own = [
+                pair for batch, part in scored for pair in zip(map(places.get, batch), part.tolist(), strict=True)
+            ]
+            found = dict(gather_object(own))  # A row that also fills another process's idle pass comes twice.
+            previews = torch.tensor([found[at] for at in range(len(rows))], device=self.args.device)
+        return forward._replace(objective=forward.objective.for_step(rows, previews))
+
+    def _in_batches(self, rows: list[Row], score: Callable[..., Tensor]) -> list[tuple[list[Row], Tensor]]:
+        """This process's micro-batches, and what `score(batch, counts=True)` gives for each."""
+        if self.args.fsdp or torch.is_grad_enabled():
+            return [
+                (batch, score(batch, counts)) for batch, counts in self.parallel.micro_batches(rows, self.scorer)
+            ]
+        return list(self.scorer.in_batches(self.parallel.own_rows(rows, self.scorer), score))
+
     def get_batch_samples(self, batches: Iterator[Batch], count: int, device: Any) -> tuple[list[Batch], int]:
         """Moves all of a step's rows into its last batch, so that they can be packed together."""
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
@@ -253,14 +281,9 @@ class PackedTrainer(TrainerBridge):
     ) -> Tensor:
         if return_outputs:
             raise InputError("`return_outputs` is not supported, because full logits are never computed.")
-        rows, scorer = inputs["rows"], self.scorer
-        losses_of = partial(_losses, self._forward_pass(rows), self._accumulator)
-        if self.args.fsdp or torch.is_grad_enabled():
-            scored = [
-                (batch, losses_of(batch, counts)) for batch, counts in self.parallel.micro_batches(rows, scorer)
-            ]
-        else:
-            scored = list(scorer.in_batches(self.parallel.own_rows(rows, scorer), losses_of))
+        rows = inputs["rows"]
+        forward = self._for_step(self._forward_pass(rows), rows)
+        scored = self._in_batches(rows, partial(_losses, forward, self._accumulator))
         losses = torch.cat([torch.zeros(0, device=self.args.device), *(own for _, own in scored)])
         if bad := gather_object(_bad_rows([row for batch, _ in scored for row in batch], losses)):
             raise self._not_finite("loss", bad)  # in every process, so that none waits for another
@@ -321,7 +344,7 @@ class PackedTrainer(TrainerBridge):
                 losses.append(own.detach())
 
         with self.scorer.engaged(), cached_quantized_weights(self.model):
-            forward = self._forward_pass(rows)._replace(objective=self._at_baseline(rows))
+            forward = self._for_step(self._forward_pass(rows)._replace(objective=self._at_baseline(rows)), rows)
             for group in self._hook.groups(rows):
                 fitted = self._fits(partial(accumulate, group), self.parallel.own_rows(group, self.scorer))
                 if not self.parallel.average_gradients(self.model, has_failed=not fitted):
@@ -372,6 +395,8 @@ class PackedTrainer(TrainerBridge):
             stability = self._hook.metrics(self.get_total_train_batch_size(self.args))
             logs |= self._means() | stability | {"num_tokens": self._tokens}
             self._accumulator = MetricAccumulator()
+        elif "train_loss" in logs and (means := self._means()):  # of the steps since the last log, as in TRL
+            logs |= means | {"num_tokens": self._tokens}
         super().log(logs, start_time)
 
 

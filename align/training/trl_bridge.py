@@ -26,7 +26,9 @@ log = logging.getLogger(__name__)
 # Trimtab has its own code for these options, so TRL's constructor must not act on them.
 _SET_ASIDE = {
     "loss_type": ["sigmoid"],
-    **dict.fromkeys(("padding_free", "precompute_ref_log_probs", "sync_ref_model", "activation_offloading"), False),
+    **dict.fromkeys(
+        ("padding_free", "precompute_ref_log_probs", "sync_ref_model", "activation_offloading"), False
+    ),
 }
 # A subclass may override these to change the loss or the data, but Trimtab's training step does not call them.
 _UNCALLED = ("compute_loss", "_compute_loss", "compute_ref_log_probs", "_prepare_dataset")

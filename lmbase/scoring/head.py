@@ -43,7 +43,9 @@ def token_scores(logits: Tensor, targets: Tensor, describe: bool, squares: bool 
     return torch.cat([scores, details], dim=1)
 
 
-def head_scores(model: Any, hidden: Tensor, targets: Tensor, describe: bool, logit_chunk: int, squares: bool = False) -> Tensor:
+def head_scores(
+    model: Any, hidden: Tensor, targets: Tensor, describe: bool, logit_chunk: int, squares: bool = False
+) -> Tensor:
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if streaming.serves(head, hidden) and not any(getattr(config, name, None) for name in _FINISHES):
         return streaming.scores(head.weight, hidden, targets, describe, squares)

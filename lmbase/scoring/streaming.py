@@ -34,7 +34,9 @@ def scores(weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, squa
 
 class _Head(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, squares: bool) -> Tensor:
+    def forward(
+        ctx: Any, weight: Tensor, hidden: Tensor, targets: Tensor, describe: bool, squares: bool
+    ) -> Tensor:
         ctx.product = floats.SWITCH.product or nn.functional.linear
         parts = [
             _sweep(ctx.product, weight, states, own_targets, describe, squares, hidden.requires_grad)

@@ -100,7 +100,7 @@ def _unknown(key: Key, value: Any, recipe: dict[str, Any]) -> str:
     if (renamed := other_tools.RENAMED.get(name)) in siblings:
         return f"is not a key. Did you mean `{renamed}`?"
     for home in (home for home in other_tools.keys_for(name) if home in known):
-        if home == _DIVERGENCE and (loss := other_tools.loss_hint(value, "write instead")):
+        if home[-1] == "loss_type" and task != "kto" and (loss := other_tools.loss_hint(value, "write instead")):
             return f"is not a key.{loss}"
         found = f"Did you mean `{home[-1]}`?" if home[:-1] == key[:-1] else _placed(home, recipe)
         return f"is not a key. {found}" + _SOURCE * (home[0] == "data" and isinstance(value, list | dict))

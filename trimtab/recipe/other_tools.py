@@ -3,19 +3,30 @@
 import re
 from collections.abc import Collection
 
+from align.objectives.loss_types import LOSS_TYPES
 from lmbase.errors import suggest
 
 _LORA = "For LoRA, write `lora: {r: 16}`"
 _QLORA = "For QLoRA, write `lora: {r: 16}` and `quant: {method: nf4}`"
 _LOSSES = {
+    **{name.replace("_", ""): ("that", f"loss_type: {name}") for name in LOSS_TYPES},
     **dict.fromkeys(("dpo", "sigmoid"), ("DPO's", "divergence: logistic")),
     "cdpo": ("conservative DPO's", "divergence: logistic, label_smoothing: 0.1"),
     "rpo": ("RPO's", "divergence: logistic, sft_weight: 1"),
     "simpo": ("SimPO's", "divergence: logistic, ratio: simpo, beta: 2"),
     "bpo": ("BPO's", "divergence: sba"),
+    **dict.fromkeys(("exo", "exopair"), ("EXO's", "loss_type: exo_pair, label_smoothing: 0.001")),
+    "rdpo": ("robust DPO's", "loss_type: robust, label_smoothing: 0.1"),
+    "slic": ("SLiC's", "loss_type: hinge"),
+    "sppo": ("SPPO's", "loss_type: sppo_hard"),
+    "nca": ("NCA's", "loss_type: nca_pair"),
+    "bco": ("BCO's pairwise", "loss_type: bco_pair"),
+    "apo": ("APO's", "loss_type: apo_zero"),
+    "mpo": ("MPO's", "loss_type: [sigmoid, bco_pair, sft], loss_weights: [0.8, 0.2, 1]"),
+    "wpo": ("WPO's", "divergence: logistic, use_weighting: true"),
 }
-_OTHER_LOSSES = ("ipo", "orpo", "cpo", "hinge", "slic", "robust", "sppohard", "apozero", "apodown", "discopop")
-_OTHER_METHODS = ("kto", "grpo", "ppo", "rloo", "onlinedpo", "rlhf", "reward", "rm", "prm", "gkd", "bco")
+_OTHER_LOSSES = ("orpo", "cpo")
+_OTHER_METHODS = ("grpo", "ppo", "rloo", "onlinedpo", "rlhf", "reward", "rm", "prm", "gkd")
 _TASKS = {
     "sft": "finetune finetuning supervised instruct train training causallm pt cpt pretrain pretraining",
     "evaluate": "eval evaluation test benchmark",
@@ -51,7 +62,9 @@ _KEYS = {
     "lora.use_dora": "peft_use_dora",
     "lora.use_rslora": "peft_use_rslora",
     "loss.beta": "rl_beta dpo_beta pref_beta",
-    "loss.divergence": "loss_type pref_loss dpo_loss_type",
+    "loss.loss_type": "loss_type pref_loss dpo_loss_type",
+    "loss.loss_weights": "dpo_loss_weights",
+    "loss.use_weighting": "dpo_use_weighting",
     "loss.label_smoothing": "dpo_label_smoothing",
     "loss.sft_weight": "rpo_alpha pref_ftx",
     "samples.max_new_tokens": "max_tokens max_completion_length",
@@ -98,7 +111,10 @@ def task_hint(name: object, tasks: Collection[str]) -> str:
     if plain in ("lora", "qlora"):
         return f" Write `task: sft`. {_LORA if plain == 'lora' else _QLORA}."
     if plain in _OTHER_METHODS:
-        return " Trimtab does not have that method. It trains on answers (`sft`) and on preference pairs (`bpo`)."
+        return (
+            " Trimtab does not have that method. It trains on answers (`sft`), on preference pairs and rankings "
+            "(`bpo`), and on answers that are marked good or bad (`kto`)."
+        )
     if plain in ("chat", "check", "compare", "explain", "export"):
         return f" That is a command: see `trimtab {plain} --help`."
     return loss_hint(name, "write `task: bpo` and") or suggest(str(name), tasks)

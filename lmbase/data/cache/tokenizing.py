@@ -145,7 +145,9 @@ def _nested(rows: list[list[Any]], dtype: type) -> Any:
     return pa.ListArray.from_arrays(np.cumsum([0, *map(len, rows)]), inner)
 
 
-def tokenize(work: BatchTokenizer, records: Iterable[Record], count: int, source: str, workers: int | None = None) -> Iterator[TokenizedBatch]:
+def tokenize(
+    work: BatchTokenizer, records: Iterable[Record], count: int, source: str, workers: int | None = None
+) -> Iterator[TokenizedBatch]:
     """The batches of `count` records, in order. Only a few are in memory at a time."""
     workers = (workers or _worker_count()) if count >= _MIN_PARALLEL_ROWS else 1
     if workers == 1:
