@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 from trl import DPOConfig
 
 from align.config import LossConfig
-from align.objectives.loss_types import TAKE_F_DIVERGENCE, unread_settings
+from align.objectives.loss_mixes import TAKE_F_DIVERGENCE, unread_settings
 from align.optimizers.shapes import SHAPES
 from lmbase import devices
 from lmbase.errors import InputError
@@ -193,6 +193,7 @@ class BPOConfig(PackedOptions, DPOConfig):
         "label_smoothing_factor": "a preference loss takes `label_smoothing` instead, as in TRL",
         "precompute_ref_batch_size": "`token_budget` sizes the reference's micro-batches",
         "pad_to_multiple_of": _NO_PADDING,
+        "pad_token": _NO_PADDING,
     }
 
     divergence: str | None = None
@@ -230,6 +231,8 @@ class BPOConfig(PackedOptions, DPOConfig):
             raise InputError(f"`dataset_num_proc` is {self.dataset_num_proc}; it must not be negative.")
         self._check_reference()
         super().__post_init__()
+        if self.activation_offloading and self.device.type == "cpu":
+            self._set_aside("activation_offloading", "the activations are in the CPU's memory already")
         if self.activation_offloading:  # What activation checkpointing keeps is all that is left to offload.
             self.activation_checkpointing = self.gradient_checkpointing = True
             offloading = {"use_reentrant": False, **(self.activation_checkpointing_kwargs or {}), "offload": True}
@@ -247,6 +250,8 @@ class BPOConfig(PackedOptions, DPOConfig):
         # TRL ignores these where its loss does not read them, so scripts set them freely.
         for name in self._changed(vars(self), unread_settings(map(str, names))):
             self._set_aside(name, f"the loss {' + '.join(map(str, names)) or self.divergence} does not use it")
+        if is_dpo and self.label_smoothing:
+            log.warning("`label_smoothing` is applied to the `sigmoid` loss, whereas TRL ignores it there")
         if self.f_divergence_type != "alpha_divergence" and self._changed(vars(self), ["f_alpha_divergence_coef"]):
             self._set_aside("f_alpha_divergence_coef", "`f_divergence_type` is not alpha_divergence")
         # As in TRL, it is the trainer that refuses an f-divergence which does not suit the loss.

@@ -1,23 +1,20 @@
 """`BPOTrainer`: TRL's `DPOTrainer` on the packed scoring core, with Bregman losses beside TRL's own."""
 
 import logging
-from collections.abc import Sequence
-from copy import deepcopy
-from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, IterableDataset
-from peft import PeftModel
+from datasets import IterableDataset
 from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
 from align.arguments import BPOConfig
 from align.dropin.predictions import with_predictions
-from align.dropin.preparing import prepare
+from align.dropin.preparing import prepared
+from align.dropin.refusals import check_arguments
 from align.dropin.syncing import ReferenceSync
 from align.losses import pair_losses
 from align.objectives.bpo import BPO
-from align.training.trainer import Batch, PackedTrainer, all_rows
+from align.training.trainer import Batch, PackedTrainer, all_rows, collate
 from align.training.trl_bridge import BareDPOTrainer
 from lmbase.data.rows import Row
 from lmbase.errors import InputError
@@ -29,10 +26,6 @@ from quant.linear import arithmetic
 log = logging.getLogger(__name__)
 
 
-class NotADataset(InputError, TypeError):
-    """TRL raises a `TypeError` for this mistake."""
-
-
 class BPOTrainer(PackedTrainer, BareDPOTrainer):
     """Takes `DPOTrainer`'s arguments, with a `BPOConfig` for `args`, and logs its metrics.
 
@@ -42,7 +35,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
     """
 
     _objective: BPO
-    weighs_evaluation = True  # by WPO, as TRL does
+    evaluates_as_trl = True  # Off in a run, whose evaluations must agree with its held-out metrics.
 
     def __init__(
         self,
@@ -65,36 +58,10 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         if not isinstance(args, BPOConfig):
             raise InputError(f"`args` is a {type(args).__name__}. Use a BPOConfig; it has the same options.")
         objective = BPO(args.loss_config())
-        for is_wrong, problem in (
-            (train_dataset is None, "`train_dataset` is required."),
-            (
-                data_collator is not None,
-                "`data_collator` is not supported: it makes padded tensors, and Trimtab packs the rows into a "
-                "prefix tree. Omit it, and set `max_length` in `args`.",
-            ),
-            (
-                compute_metrics is not None and args.fsdp,
-                "`compute_metrics` needs the whole model's logits, and `fsdp` shards the model. Remove one.",
-            ),
-            (ref_model is model, "`ref_model` is the model itself. Omit it to use the starting weights."),
-            (ref_model is not None and not objective.needs_reference, "SimPO has no reference. Omit `ref_model`."),
-            (
-                isinstance(train_dataset, IterableDataset) and args.max_steps <= 0,
-                "`train_dataset` is a stream, which has no length and may never end. Set `max_steps`.",
-            ),
-            (
-                isinstance(train_dataset, IterableDataset) and args.stability_groups,
-                "`stability_groups` needs shuffled rows, and a stream is read in its order. Pass a `Dataset`.",
-            ),
-        ):
-            if is_wrong:
-                raise InputError(problem)
-        if isinstance(train_dataset, dict | str):
-            raise _not_a_dataset("train_dataset", train_dataset, " Pass one split of what `load_dataset` gives.")
+        check_arguments(args, model, ref_model, data_collator, train_dataset, compute_metrics)
         for name, reason in args.for_compute_metrics({} if compute_metrics else vars(args)).items():
             log.warning(f"`{name}` has no effect: {reason}")
-        for name in self._uncalled_overrides(BPOTrainer):
-            log.warning(f"{type(self).__name__} overrides `{name}`, but Trimtab's training step does not call it")
+        self._warn_of_overrides(BPOTrainer)
         self._halo_config = halo_config
         super().__init__(
             model,
@@ -110,9 +77,10 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         )
         self.loss_types = objective.settings.loss_types
         self.loss_weights = args.loss_weights or [1.0] * len(self.loss_types)
-        self.aux_loss_enabled, self.precompute_ref_logps = bool(self._router_weight), args.precompute_ref_log_probs
-        self._sync = self._syncing(ref_model) if args.sync_ref_model else None
-        self.ref_model = self._sync.ref_model if self._sync else ref_model
+        self.aux_loss_enabled, self.ref_model = bool(self._router_weight), ref_model
+        if args.sync_ref_model:
+            self.add_callback(sync := ReferenceSync(self.model, ref_model))
+            self.ref_model, self._checkpoint_parts = sync.ref_model, (sync,)
         if self.ref_model is not None:
             self._match_arithmetic(self.ref_model.requires_grad_(False))
         self.train_dataset, self.eval_dataset, self._is_streamed = train_dataset, eval_dataset, False
@@ -121,12 +89,11 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
     def _prepare_own_rows(self) -> None:
         """Also before each use, because a script may have replaced them, such as by a `select` of them."""
         given, args = self.train_dataset, self.args
-        needed = (
-            args.max_steps * self.get_total_train_batch_size(args) if isinstance(given, IterableDataset) else 0
-        )
-        self.train_dataset = self._prepared(given, "train_dataset", max(needed, 0) or None)
+        is_stream = isinstance(given, IterableDataset)
+        needed = args.max_steps * self.get_total_train_batch_size(args) if is_stream else None
+        self.train_dataset = self._prepared(given, "train_dataset", needed)
         if self.train_dataset is not given:
-            self._is_streamed = bool(needed)
+            self._is_streamed = is_stream
             self._objective = BPO(args.loss_config()).fitted_to(self.train_dataset)
         self.eval_dataset = self._prepared(self.eval_dataset, "eval_dataset")
 
@@ -159,8 +126,12 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         return rows
 
     def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        with patched(self, _objective=self._objective if self.weighs_evaluation else self._objective.unweighted()):
-            output = super().evaluation_loop(dataloader, description, *args, **kwargs)
+        objective, batches = self._objective, dataloader
+        if not self.evaluates_as_trl:
+            objective = objective.unweighted()
+            batches = [collate(list(dataloader.dataset))] if objective.couples_rows else dataloader
+        with patched(self, _objective=objective):
+            output = super().evaluation_loop(batches, description, *args, **kwargs)
         if self.compute_metrics is None or self.args.prediction_loss_only:
             return output
         return with_predictions(
@@ -176,24 +147,6 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         chosen, rejected = pair_losses(self._objective.settings, logps, logps).reference.T
         return chosen, rejected
 
-    def _syncing(self, ref_model: Any) -> ReferenceSync:
-        is_quantized = self._halo_config or arithmetic(self.model) or getattr(self.model, "hf_quantizer", None)
-        if isinstance(self.model, PeftModel) or is_quantized:
-            raise InputError(
-                "`sync_ref_model` averages the weights of two models, which an adapter's factors and quantized "
-                "weights do not allow. Remove it, or train all weights without quantization."
-            )
-        self.add_callback(sync := ReferenceSync(deepcopy(self.model) if ref_model is None else ref_model, None))
-        return sync
-
-    def _save_own_files(self, checkpoint: Path) -> None:
-        if self._sync:
-            self._sync.save(checkpoint)
-
-    def _load_own_files(self, checkpoint: Path) -> None:
-        if self._sync:
-            self._sync.load(checkpoint)
-
     def _match_arithmetic(self, ref_model: Any) -> None:
         if self._halo_config is not None and arithmetic(ref_model) is None:
             halo.convert(ref_model, self._halo_config, self.args.device, by_block=bool(self.args.fsdp))
@@ -204,18 +157,4 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             )
 
     def _prepared(self, dataset: Any, name: str, needed: int | None = None) -> Any:
-        if isinstance(dataset, dict):
-            return {key: self._prepared(part, f"{name}[{key!r}]") for key, part in dataset.items()}
-        is_prepared = isinstance(dataset, Sequence) and dataset and isinstance(dataset[0], Row)
-        if dataset is None or isinstance(dataset, str) or is_prepared:
-            return dataset
-        if not isinstance(dataset, Dataset | IterableDataset):
-            raise _not_a_dataset(name, dataset, " For a list of rows, use `Dataset.from_list`.")
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        return prepare(dataset, name, tokenizer, self.args, self._objective.data_kind, needed=needed)
-
-
-def _not_a_dataset(name: str, given: Any, advice: str) -> NotADataset:
-    return NotADataset(
-        f"`{name}` must be a `Dataset` or `IterableDataset`, but is a {type(given).__name__}.{advice}"
-    )
+        return prepared(dataset, name, self.processing_class, self.args, self._objective.data_kind, needed)

@@ -6,22 +6,15 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from align.objectives.divergences import DIVERGENCES
-from align.objectives.loss_types import LOSS_TYPES, TAKE_F_DIVERGENCE, unread_settings
+from align.objectives.loss_mixes import check_mix, check_names, unread_settings
+from align.objectives.loss_types import LOSS_TYPES
 from align.optimizers.shapes import SHAPES
 from lmbase.config import LoraSection, QuantSection
 from lmbase.data.config import DataConfig
-from lmbase.errors import quoted, suggest
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 _LossName = Literal[tuple(LOSS_TYPES)]  # type: ignore[valid-type]
-
-_MEANT = {
-    **{name: f" It is a `divergence`: write `divergence: {name}` instead." for name in DIVERGENCES},
-    "dpo": " DPO's loss is `sigmoid`.",
-    "simpo": " For SimPO, write `sigmoid`, with `ratio: simpo` and `beta: 2`.",
-    **dict.fromkeys(("kto", "kto_pair"), " KTO is a task: write `task: kto`."),
-}
 
 
 class LossConfig(Section):
@@ -85,6 +78,12 @@ class LossConfig(Section):
         return "logistic" if self.loss_types == ["sigmoid"] else None if self.loss_type else self.divergence
 
     @property
+    def mix(self) -> list[tuple[str, float]]:
+        """Each entry of `loss_type` that counts, with its weight."""
+        names = self.loss_types
+        return [own for own in zip(names, self.loss_weights or [1.0] * len(names), strict=True) if own[1]]
+
+    @property
     def sorts_step(self) -> bool:
         return any(LOSS_TYPES[name].sorts_step for name in self.loss_types)
 
@@ -92,55 +91,22 @@ class LossConfig(Section):
     @classmethod
     def _check_names(cls, given: Any) -> Any:
         """Before pydantic does, which would complain once for a name and once for a list."""
-        names = given.get("loss_type") if isinstance(given, dict) else None
-        for name in () if names is None else names if names and isinstance(names, list) else [names]:
-            if not (isinstance(name, str) and name in LOSS_TYPES):
-                hint = _MEANT.get(str(name).lower()) or suggest(str(name), LOSS_TYPES)
-                problem = f"has {quoted(name, 60)}, which is not one of {', '.join(LOSS_TYPES)}.{hint}"
-                raise SettingError("loss_type", problem)
+        check_names(given.get("loss_type") if isinstance(given, dict) else None)
         return given
 
     @model_validator(mode="after")
-    def _check_loss_type(self) -> Self:
-        names, weights = self.loss_types, self.loss_weights
-        because = f"`loss_type` is {' + '.join(names) or 'not set'}"
-        self._refuse_unused(*unread_settings(names), because=because)
-        if not names:
-            self._refuse_unused("loss_weights", because=because)
-        elif self.bregman != self.divergence:
-            self._refuse_unused("divergence", because=because)
-        if weights is not None and len(weights) != len(names):
-            raise SettingError(
-                "loss_weights", f"has {len(weights)} entries, but {because}. Give one for each loss."
-            )
-        if weights and not any(weights):
-            raise SettingError("loss_weights", "are all 0, so nothing would train. Raise one.")
-        if self.ratio == "simpo" and not self.bregman:
-            raise SettingError("ratio", f"is simpo, which takes a `divergence`, but {because}. Remove one.")
-        if self.f_divergence_type != "reverse_kl" and not set(names) <= set(TAKE_F_DIVERGENCE):
-            raise SettingError(
-                "f_divergence_type",
-                f"is only supported for the following loss types: {', '.join(TAKE_F_DIVERGENCE)}. Its rewards have "
-                f"a term that cancels only in the margin, and {because}. Remove it.",
-            )
-        if "exo_pair" in names and not self.label_smoothing:
-            raise SettingError("label_smoothing", "is 0, but `exo_pair` takes its log. Set it, such as to 0.001.")
-        if self.sorts_step and self.use_weighting:
-            raise SettingError(
-                "use_weighting", "weighs pairs, but AOT compares answers of different pairs. Remove it."
-            )
-        if self.sorts_step and self.pairs == "all":
-            raise SettingError(
-                "pairs", "is all, but AOT sorts a step's pairs, which must weigh the same. Remove it."
-            )
-        return self
-
-    @model_validator(mode="after")
     def _check(self) -> Self:
+        choice = f"`loss_type` is {' + '.join(self.loss_types)}"
+        if not self.loss_type:
+            choice = f"`divergence` is {self.divergence}"
+            self._refuse_unused("loss_weights", because="there is no `loss_type`")
+        else:
+            check_mix(self)
+        if self.bregman != self.divergence:
+            self._refuse_unused("divergence", because=choice)
         optional = {setting for divergence in DIVERGENCES.values() for setting in divergence.settings}
-        idle = sorted(optional - set(() if self.loss_type else DIVERGENCES[self.divergence].settings))
-        choice = "`loss_type` is set" if self.loss_type else f"`divergence` is {self.divergence}"
-        self._refuse_unused(*idle, because=choice)
+        idle = sorted(optional - set(DIVERGENCES[self.bregman].settings if self.bregman else ()))
+        self._refuse_unused(*idle, *unread_settings(self.loss_types), because=choice)
         if self.ratio == "simpo":
             self._refuse_unused("f_divergence_type", "kl_budget", because="SimPO has no reference")
         else:

@@ -126,15 +126,10 @@ def pair_losses(
     # TRL's `sft` is one mean over tokens, so WPO weighs it by the pairs' mean weight.
     terms = (
         share * LOSS_TYPES[name].loss(values) * (step.mean_weight if name == "sft" else weights)
-        for name, share in _mix(config)
+        for name, share in config.mix
     )
     loss, clipped = sum(terms, torch.zeros_like(weights)), torch.zeros_like(weights, dtype=torch.bool)
     return PairLosses(loss, logps, rewards, clipped, theirs, weights)
-
-
-def _mix(config: LossConfig) -> list[tuple[str, float]]:
-    names = config.loss_types
-    return [own for own in zip(names, config.loss_weights or [1.0] * len(names), strict=True) if own[1]]
 
 
 @torch.no_grad()
@@ -143,6 +138,14 @@ def _wpo_weights(policy: Sequence[Tensor], log_sum_squares: Sequence[Tensor]) ->
     return torch.stack(
         [(own - squares).mean() for own, squares in zip(policy, log_sum_squares, strict=True)]
     ).exp()
+
+
+def contrasts_at_start(config: LossConfig) -> bool:
+    """Whether the first step raises a pair's chosen answer and lowers its rejected one."""
+    logps = torch.full((2, 1), -1.0, requires_grad=True)
+    with torch.enable_grad():
+        [slopes] = torch.autograd.grad(pair_losses(config, list(logps), list(logps.detach())).loss, logps)
+    return bool(slopes[0] < -1e-9 and slopes[1] > 1e-9)
 
 
 def least_loss(config: LossConfig) -> float | None:
@@ -162,7 +165,7 @@ def _least_bregman_loss(config: LossConfig) -> float | None:
 
 def _least_of_mix(config: LossConfig) -> float | None:
     total = 0.0
-    for name, share in _mix(config):
+    for name, share in config.mix:
         if (least := LOSS_TYPES[name].least(config.label_smoothing)) is None:
             return None
         total += share * least

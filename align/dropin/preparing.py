@@ -4,7 +4,7 @@ import logging
 import math
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -14,6 +14,7 @@ import numpy as np
 from datasets import Dataset
 
 from align.dropin.columns import ID_COLUMNS, DatasetRow, DatasetRows
+from align.dropin.refusals import check_dataset
 from lmbase.data.cache.tokenizing import tokenize
 from lmbase.data.formats.arrow import rows_of, with_structs
 from lmbase.data.messages import Example
@@ -51,10 +52,21 @@ class _KeepingEnd(Renderer):
         return answer._replace(sequences=(Tokens(ids, loss_mask & (np.arange(len(ids)) > 0)),))
 
 
-def prepare(
-    dataset: Any, name: str, tokenizer: Any, args: Any, kind: DataKind, *, needed: int | None = None
-) -> DatasetRows:
-    """A stream is read until it ends, or until it has given the `needed` number of usable rows."""
+def prepared(dataset: Any, name: str, tokenizer: Any, args: Any, kind: DataKind, needed: int | None = None) -> Any:
+    """Of one data set, or each of a dict of them. What is prepared already, or names a data set, stays as it is.
+
+    A stream is read until it ends, or until it has given the `needed` number of usable rows.
+    """
+    if isinstance(dataset, dict):
+        return {key: prepared(part, f"{name}[{key!r}]", tokenizer, args, kind) for key, part in dataset.items()}
+    is_prepared = isinstance(dataset, Sequence) and dataset and isinstance(dataset[0], Row)
+    if dataset is None or isinstance(dataset, str) or is_prepared:
+        return dataset
+    check_dataset(dataset, name)
+    return _rows(dataset, name, getattr(tokenizer, "tokenizer", tokenizer), args, kind, needed)
+
+
+def _rows(dataset: Any, name: str, tokenizer: Any, args: Any, kind: DataKind, needed: int | None) -> DatasetRows:
     is_stream = not isinstance(dataset, Dataset)
     given = _streamed(dataset) if is_stream else rows_of(dataset)
     unread = (Record(line, fields) for line, fields in enumerate(given, 1))

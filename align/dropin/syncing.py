@@ -1,15 +1,29 @@
 """TR-DPO (arXiv 2404.09656): a reference model that follows the policy."""
 
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
+from peft import PeftModel
 from safetensors.torch import load_model, save_model
 from trl import SyncRefModelCallback
+
+from lmbase.errors import InputError
+from quant.linear import arithmetic
 
 _FILE = "reference.safetensors"
 
 
 class ReferenceSync(SyncRefModelCallback):
     """Checkpoints hold the reference too, so that a resumed run goes on as an unbroken one would."""
+
+    def __init__(self, model: Any, ref_model: Any) -> None:
+        if isinstance(model, PeftModel) or arithmetic(model) or getattr(model, "hf_quantizer", None):
+            raise InputError(
+                "`sync_ref_model` averages the weights of two models, which an adapter's factors and quantized "
+                "weights do not allow. Remove it, or train all weights without quantization."
+            )
+        super().__init__(deepcopy(model) if ref_model is None else ref_model, None)
 
     def save(self, checkpoint: Path) -> None:
         save_model(self.ref_model, str(checkpoint / _FILE))

@@ -54,6 +54,8 @@ def _facts(run: Run, step: int | None) -> dict[str, str]:
         if section := getattr(trained.recipe, name, None):
             # A section's first key, such as LoRA's rank, is listed even at its default.
             settings: dict[str, Any] = dict(list(section)[:1]) | section.model_dump(exclude_defaults=True)
+            if settings.get("loss_type"):  # It takes the place of the divergence.
+                settings.pop("divergence", None)
             facts[f"`{name}`"] = ", ".join(f"{key} {value}" for key, value in settings.items())
     rate = f"at a learning rate of {trained.recipe.learning_rate:g}"
     if step is not None:  # The run's held-out metrics are those of its last step.

@@ -38,7 +38,7 @@ class Objective:
     needs_baseline = False  # If set, the trainer gives a copy of the objective each step's `baseline`.
     baseline: "Tensor | None" = None  # See `align.kl_baseline`. Held-out rows have none.
     needs_squares = False  # If set, its `Scores` have `log_sum_squares`.
-    needs_preview = False  # If set, `for_step` gets the `preview` of all the step's rows, from a pass of its own.
+    preview_size = 0  # If set, `for_step` gets the `preview` of all the step's rows, from a pass of its own.
 
     def __init__(self, settings: Any = None) -> None:
         self.settings = settings
@@ -60,7 +60,7 @@ class Objective:
         return self.losses(rows, [own.logps for own in scores], reference)
 
     def preview(self, rows: Sequence[Row], scores: Sequence["Scores"], reference: Logps) -> "Tensor":
-        """[rows, any]: what the loss of the step's other rows depends on."""
+        """[rows, `preview_size`]: what the loss of the step's other rows depends on."""
         raise NotImplementedError
 
     def for_step(self, rows: Sequence[Row], previews: "Tensor | None") -> Self:

@@ -49,7 +49,8 @@ class BPO(Objective):
         self.kl_budget, self.kl_rate = settings.kl_budget, settings.kl_rate
         self.data_kind = RANKINGS if settings.pairs == "all" else PREFERENCES
         self.needs_squares, self._has_sft = settings.use_weighting, "sft" in settings.loss_types
-        self.needs_preview = settings.sorts_step or (self._has_sft and settings.use_weighting)
+        self.preview_size = 5 if settings.sorts_step or (self._has_sft and settings.use_weighting) else 0
+        self.couples_rows = self._has_sft or settings.sorts_step
         self._step: StepTerms | None = None
         self._places: dict[Row, int] = {}  # in the step
         if not settings.bregman:
@@ -94,7 +95,7 @@ class BPO(Objective):
     def for_step(self, rows: Sequence[Row], previews: "Tensor | None") -> Self:
         from align.losses import StepTerms
 
-        if not (self._has_sft or self.needs_preview):
+        if not self.couples_rows:
             return self
         compared = comparisons(rows, self.settings.score_temperature)
         lengths = [sequence.count for sequence in sequences_of(rows)]

@@ -6,7 +6,7 @@ Only tensor methods are used, so that a recipe can be checked against this table
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class PairValues(NamedTuple):
-    """What the losses are functions of. A tensor of [pairs, 2] holds the chosen side, and then the rejected one."""
+    """What the losses are functions of. In a tensor of [pairs, 2], chosen comes before rejected."""
 
     rewards: Tensor  # [pairs, 2]: beta times the log-ratio of policy to reference
     scores: Tensor  # [pairs, 2]: the same after f-DPO's f'
@@ -111,16 +111,16 @@ class LossType(NamedTuple):
 
 
 # f-DPO's rewards have a term that cancels only in the margin, so it suits only the losses of the margin.
-_F, _SMOOTHING = "f_divergence_type", "label_smoothing"
+F_DIVERGENCE, SMOOTHING = "f_divergence_type", "label_smoothing"
 LOSS_TYPES = {
-    "sigmoid": LossType(lambda p: _logistic(p.margin), (_F,)),
-    "sigmoid_norm": LossType(lambda p: _logistic(_gap(p.scores / p.lengths)), (_F,)),
-    "hinge": LossType(lambda p: (1 - p.margin).relu(), (_F,)),
-    "ipo": LossType(_ipo, (_F,)),
-    "exo_pair": LossType(_exo, (_F, _SMOOTHING)),
-    "robust": LossType(_robust, (_F, _SMOOTHING), lambda epsilon: None if epsilon else 0.0),
-    "udpo": LossType(_udpo, (_F, _SMOOTHING)),
-    "discopop": LossType(_discopop, (_F, "discopop_tau")),
+    "sigmoid": LossType(lambda p: _logistic(p.margin), (F_DIVERGENCE,)),
+    "sigmoid_norm": LossType(lambda p: _logistic(_gap(p.scores / p.lengths)), (F_DIVERGENCE,)),
+    "hinge": LossType(lambda p: (1 - p.margin).relu(), (F_DIVERGENCE,)),
+    "ipo": LossType(_ipo, (F_DIVERGENCE,)),
+    "exo_pair": LossType(_exo, (F_DIVERGENCE, SMOOTHING)),
+    "robust": LossType(_robust, (F_DIVERGENCE, SMOOTHING), lambda epsilon: None if epsilon else 0.0),
+    "udpo": LossType(_udpo, (F_DIVERGENCE, SMOOTHING)),
+    "discopop": LossType(_discopop, (F_DIVERGENCE, "discopop_tau")),
     "nca_pair": LossType(
         lambda p: _logistic(p.rewards[:, 0]) + _logistic(-p.rewards).mean(1),
         least=lambda epsilon: 1.5 * _entropy(1 / 3),
@@ -130,21 +130,8 @@ LOSS_TYPES = {
     "apo_zero": LossType(lambda p: (-p.rewards[:, 0]).sigmoid() + p.rewards[:, 1].sigmoid()),
     "apo_down": LossType(lambda p: p.rewards[:, 0].sigmoid() + (-_gap(p.rewards)).sigmoid()),
     "aot": LossType(
-        lambda p: _smoothed(p.beta * (_gap(p.logps) - p.partners[:, 0]), p.epsilon), (_SMOOTHING,), _entropy, True
+        lambda p: _smoothed(p.beta * (_gap(p.logps) - p.partners[:, 0]), p.epsilon), (SMOOTHING,), _entropy, True
     ),
-    "aot_unpaired": LossType(_aot_unpaired, (_SMOOTHING,), _entropy, True),
+    "aot_unpaired": LossType(_aot_unpaired, (SMOOTHING,), _entropy, True),
     "sft": LossType(lambda p: p.nll),
 }
-# `sft` has no rewards, so it can be mixed with the others under any f-divergence.
-TAKE_F_DIVERGENCE = [name for name, own in LOSS_TYPES.items() if _F in own.settings or name == "sft"]
-
-
-def unread_settings(names: Iterable[str]) -> list[str]:
-    """The settings that this mix does not read. No names stand for the `divergence` loss."""
-    names = list(names)
-    # On its own, `sigmoid` is the logistic divergence, which smooths its labels.
-    read = {_F, _SMOOTHING} if names in ([], ["sigmoid"]) else set()
-    read.update(setting for name in names if name in LOSS_TYPES for setting in LOSS_TYPES[name].settings)
-    # With a loss that does not suit it, an f-divergence is a mistake of another kind.
-    read.update([_F] if set(names) - set(TAKE_F_DIVERGENCE) else [])
-    return [setting for setting in (_F, _SMOOTHING, "discopop_tau") if setting not in read]

@@ -78,7 +78,8 @@ def check_combination(optimizer: type | None, args: Any, least_loss: float | Non
         ),
         (
             own is Koala and least_loss is None,
-            "needs a loss with a lower bound, and this loss has none. For BPO, set `min_ratio`",
+            "needs a loss with a lower bound, and this loss has none. For a `divergence`, set `min_ratio`. "
+            "`robust` has no bound, and with `use_weighting` neither has a loss that can be negative",
         ),
         (own is Koala and args.fp16, "does not work with FP16's loss scaling. Use `bf16`"),
         (

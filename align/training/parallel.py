@@ -5,7 +5,7 @@ the number of processes.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ SHARDED_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adagrad", "rmsprop", 
 # What transformers writes into an empty `fsdp_config`.
 _DEFAULT_FSDP_CONFIG = {"min_num_params": 0, "xla": False, "xla_fsdp_v2": False, "xla_fsdp_grad_ckpt": False}
 _BUCKET_MEGABYTES = 25
+_Score = Callable[[list[Row]], Tensor]
 
 
 class ParallelStrategy:
@@ -45,6 +46,16 @@ class ParallelStrategy:
     def micro_batches(self, rows: list[Row], scorer: Scorer) -> list[tuple[list[Row], bool]]:
         """This process's micro-batches, and whether each one counts towards the loss."""
         return [(batch, True) for batch in scorer.micro_batches(self.own_rows(rows, scorer))]
+
+    def scored(self, rows: list[Row], scorer: Scorer, score: _Score) -> list[tuple[list[Row], Tensor]]:
+        """This process's micro-batches, and what `score` gives for each. It must need no gradient."""
+        return list(scorer.in_batches(self.own_rows(rows, scorer), score))
+
+    def summed(self, values: Tensor) -> Tensor:
+        """Over the processes, in place."""
+        if self.args.world_size > 1:
+            dist.all_reduce(values)
+        return values
 
     def average_gradients(self, model: nn.Module, *, has_failed: bool) -> bool:
         """Returns False, in every process, if one of them could not finish its passes."""
@@ -98,6 +109,11 @@ class FullySharded(ParallelStrategy):
         shares = (self.own_rows(rows, scorer, rank) for rank in range(self.args.world_size))
         missing = max(len(scorer.micro_batches(share)) for share in shares) - len(ours)
         return ours + [([min(rows, key=lambda row: scorer.size([row]))], False)] * missing
+
+    def scored(self, rows: list[Row], scorer: Scorer, score: _Score) -> list[tuple[list[Row], Tensor]]:
+        """An idle process calls `score` too, which may make a pass of the reference as well."""
+        found = [(batch, score(batch), counts) for batch, counts in self.micro_batches(rows, scorer)]
+        return [(batch, values) for batch, values, counts in found if counts]
 
 
 def strategy_for(args: Any) -> ParallelStrategy:

@@ -69,8 +69,9 @@ class Reference:
     def _compute_missing(self, rows: list[Row]) -> list[Tensor]:
         if self._start is None:
             raise InputError(
-                "The reference has not scored these rows, and with `precompute_ref_log_probs` or `fsdp` it "
-                "keeps no copy of its weights. Give them to the trainer as `eval_dataset`."
+                "Cannot compute reference log-probs for a dataset passed to the trainer this late. The reference "
+                "has not scored these rows, and with `precompute_ref_log_probs` or `fsdp` it keeps no copy of its "
+                "weights. Give them to the constructor as `eval_dataset`."
             )
         return self.compute(rows)
 

@@ -27,7 +27,6 @@ _NOT_ARGUMENTS = {"extra", "koala", "perturbation", "eval_kl", "fsdp", "compile"
 _ONLY_FROM_PYTHON = {
     "sync_ref_model": "a run measures its rewards and KL against the model that it starts from",
     "dataset_num_proc": "a run tokenizes its rows on all cores",
-    "pad_token": "a run keeps the model's own tokenizer",
 }
 _EVAL_SHARE = 0.1  # of all steps, between two evaluations that choose the best step
 

@@ -167,6 +167,6 @@ class TrainingSetup:
         trainer.optimizer_cls_and_kwargs = self._optimizer
         trainer.max_length = min(self.recipe.data.max_length, self._context or self.recipe.data.max_length)
         if isinstance(trainer, BPOTrainer):
-            trainer.weighs_evaluation = False  # As the metrics from before and after training do not.
+            trainer.evaluates_as_trl = False
         trainer.remove_callback(PrinterCallback)
         return trainer

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
-from align.kl_baseline import MismatchedRows, summed_log_ratio, with_mismatched
+from align.kl_baseline import MismatchedRows, with_mismatched
 from align.objectives.base import Objective
 from align.optimizers.hook import OptimizerHook, check_combination
 from align.optimizers.stability import gradient_norm
@@ -34,6 +34,7 @@ from align.training.kl_penalty import update_kl_weight
 from align.training.parallel import ParallelStrategy, shard, strategy_for, trainable_weights
 from align.training.reference import Reference
 from align.training.transformers_bridge import TrainerBridge
+from align.training.whole_step import for_whole_step
 from lmbase import devices
 from lmbase.data.cache.rows import among_largest
 from lmbase.data.rows import Row, sequences_of
@@ -233,39 +234,6 @@ class PackedTrainer(TrainerBridge):
         kl_weight = self._saved.values.get("kl_weight", 0.0)
         return ForwardPass(self._objective, self.scorer, self.reference, kl_weight, per_token, self._router_weight)
 
-    def _at_baseline(self, rows: list[Row]) -> Objective:
-        """The objective for the step of these rows. Every process must call it."""
-        if not (self._objective.needs_baseline and (reference := self.reference)):
-            return self._objective
-        objective, total = copy(self._objective), torch.zeros((), device=self.args.device)
-        if not (reference.is_at_start and reference.is_policy):
-            own = summed_log_ratio(self.parallel.own_rows(rows, self.scorer), self.scorer, reference)
-            total = self.accelerator.reduce(own, "sum")
-        objective.baseline = (total / sum(len(row.mismatched) for row in rows)).clamp(min=0)
-        return objective
-
-    def _for_step(self, forward: ForwardPass, rows: list[Row]) -> ForwardPass:
-        """For a loss that couples the rows of a step. Every process must call it."""
-        previews = None
-        if forward.objective.needs_preview:
-            with self.scorer.evaluating():
-                scored = self._in_batches(rows, lambda batch, counts=True: forward.preview(batch))
-            places = {row: at for at, row in enumerate(rows)}
-            own = [
-                pair for batch, part in scored for pair in zip(map(places.get, batch), part.tolist(), strict=True)
-            ]
-            found = dict(gather_object(own))  # A row that also fills another process's idle pass comes twice.
-            previews = torch.tensor([found[at] for at in range(len(rows))], device=self.args.device)
-        return forward._replace(objective=forward.objective.for_step(rows, previews))
-
-    def _in_batches(self, rows: list[Row], score: Callable[..., Tensor]) -> list[tuple[list[Row], Tensor]]:
-        """This process's micro-batches, and what `score(batch, counts=True)` gives for each."""
-        if self.args.fsdp or torch.is_grad_enabled():
-            return [
-                (batch, score(batch, counts)) for batch, counts in self.parallel.micro_batches(rows, self.scorer)
-            ]
-        return list(self.scorer.in_batches(self.parallel.own_rows(rows, self.scorer), score))
-
     def get_batch_samples(self, batches: Iterator[Batch], count: int, device: Any) -> tuple[list[Batch], int]:
         """Moves all of a step's rows into its last batch, so that they can be packed together."""
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
@@ -281,9 +249,15 @@ class PackedTrainer(TrainerBridge):
     ) -> Tensor:
         if return_outputs:
             raise InputError("`return_outputs` is not supported, because full logits are never computed.")
-        rows = inputs["rows"]
-        forward = self._for_step(self._forward_pass(rows), rows)
-        scored = self._in_batches(rows, partial(_losses, forward, self._accumulator))
+        rows, scorer = inputs["rows"], self.scorer
+        forward = for_whole_step(self._forward_pass(rows), rows, self.parallel)
+        losses_of = partial(_losses, forward, self._accumulator)
+        if self.args.fsdp or torch.is_grad_enabled():
+            scored = [
+                (batch, losses_of(batch, counts)) for batch, counts in self.parallel.micro_batches(rows, scorer)
+            ]
+        else:
+            scored = list(scorer.in_batches(self.parallel.own_rows(rows, scorer), losses_of))
         losses = torch.cat([torch.zeros(0, device=self.args.device), *(own for _, own in scored)])
         if bad := gather_object(_bad_rows([row for batch, _ in scored for row in batch], losses)):
             raise self._not_finite("loss", bad)  # in every process, so that none waits for another
@@ -344,7 +318,7 @@ class PackedTrainer(TrainerBridge):
                 losses.append(own.detach())
 
         with self.scorer.engaged(), cached_quantized_weights(self.model):
-            forward = self._for_step(self._forward_pass(rows)._replace(objective=self._at_baseline(rows)), rows)
+            forward = for_whole_step(self._forward_pass(rows), rows, self.parallel)
             for group in self._hook.groups(rows):
                 fitted = self._fits(partial(accumulate, group), self.parallel.own_rows(group, self.scorer))
                 if not self.parallel.average_gradients(self.model, has_failed=not fitted):

@@ -6,7 +6,7 @@ pyproject.toml pins the minor version of transformers that this file is tested a
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from accelerate.utils import gather_object
@@ -25,6 +25,14 @@ from quant import HaloConfig, fsdp
 from quant.linear import arithmetic
 
 
+class CheckpointPart(Protocol):
+    """More tensors that a resume needs. The first process saves them before the checkpoint is complete."""
+
+    def save(self, checkpoint: Path) -> None: ...
+
+    def load(self, checkpoint: Path) -> None: ...
+
+
 class TrainerBridge(Trainer):
     """List it after a trainer of TRL, so that it gets the model with its adapters, before that moves to a GPU."""
 
@@ -32,6 +40,7 @@ class TrainerBridge(Trainer):
     _halo_config: HaloConfig | None = None
     _root: nn.Module | None = None  # of FSDP, once the model is sharded
     _has_trained = False
+    _checkpoint_parts: tuple[CheckpointPart, ...] = ()
 
     def __init__(self, model: Any, args: Any, **kwargs: Any) -> None:
         config = with_kernel_kept(self._halo_config, args)
@@ -49,12 +58,6 @@ class TrainerBridge(Trainer):
     def _starting_weights(self) -> str | None:
         """A digest of the weights that a checkpoint depends on but does not hold. Called before one is loaded."""
         return None
-
-    def _save_own_files(self, checkpoint: Path) -> None:
-        """More that a resume needs. Only the first process calls it, before the checkpoint is complete."""
-
-    def _load_own_files(self, checkpoint: Path) -> None:
-        pass
 
     def _make_root(self) -> nn.Module:
         """Shards the model, and returns the module that every pass enters through."""
@@ -87,7 +90,8 @@ class TrainerBridge(Trainer):
             raise InputError(f"{self.args.output_dir} holds no complete checkpoint to resume from.")
         if checkpoint is not None:
             self._stamp.check(Path(checkpoint))
-            self._load_own_files(Path(checkpoint))
+            for part in self._checkpoint_parts:
+                part.load(Path(checkpoint))
         self._has_trained = True
         return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
@@ -171,7 +175,8 @@ class TrainerBridge(Trainer):
         if self.args.should_save:
             for name, content in files:
                 (Path(output_dir) / name).write_bytes(content)
-            self._save_own_files(Path(output_dir))
+            for part in self._checkpoint_parts:
+                part.save(Path(output_dir))
             self._stamp.note_files(Path(output_dir))
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 # Trimtab has its own code for these options, so TRL's constructor must not act on them.
 _SET_ASIDE = {
     "loss_type": ["sigmoid"],
+    "pad_to_multiple_of": None,
     **dict.fromkeys(
         ("padding_free", "precompute_ref_log_probs", "sync_ref_model", "activation_offloading"), False
     ),
@@ -118,9 +119,10 @@ class BareDPOTrainer(NoTelemetry, DPOTrainer, TrainerBridge):
             for weight in self.model.parameters():
                 weight.data = trained.get(weight, weight.data).float() if weight.requires_grad else weight.data
 
-    @classmethod
-    def _uncalled_overrides(cls, base: type) -> list[str]:
-        return [name for name in _UNCALLED if getattr(cls, name) is not getattr(base, name)]
+    def _warn_of_overrides(self, base: type) -> None:
+        for name in _UNCALLED:
+            if getattr(kind := type(self), name) is not getattr(base, name):
+                log.warning(f"{kind.__name__} overrides `{name}`, but Trimtab's training step does not call it")
 
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         return dataset

@@ -261,47 +261,49 @@ def test_bf16_passes_the_proof_and_keeps_the_gradients_direction():
     assert 1e-4 < distance(half.gradients[0], full.gradients[0]) < 0.1
 
 
-# Each is shown to work by a test above, or is read by the part of DPOTrainer's constructor that runs.
-HONOURED = {
-    *("beta", "label_smoothing", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "loss_type"),
-    *("max_length", "truncation_mode", "padding_free", "precompute_ref_log_probs"),
-    *("disable_dropout", "model_init_kwargs", "trust_remote_code", "router_aux_loss_coef"),
-}
-
-
-REFUSED = """
-    loss_weights use_weighting discopop_tau sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
-    precompute_ref_batch_size dataset_num_proc activation_offloading pad_to_multiple_of
-    pad_token
-    auto_find_batch_size label_smoothing_factor include_for_metrics batch_eval_metrics eval_accumulation_steps
-    eval_do_concat_batches eval_use_gather_object label_names length_column_name bf16_full_eval fp16_full_eval
-    use_liger_kernel liger_kernel_config logging_nan_inf_filter include_num_input_tokens_seen hub_token
-    ddp_static_graph ddp_broadcast_buffers save_on_each_node deepspeed parallelism_config
+# Each is shown to work here, in test_loss_types.py or in test_dropin.py, or is read by DPOTrainer's constructor.
+HONOURED = """
+    beta label_smoothing ld_alpha f_divergence_type f_alpha_divergence_coef loss_type loss_weights use_weighting
+    discopop_tau max_length truncation_mode padding_free precompute_ref_log_probs disable_dropout model_init_kwargs
+    trust_remote_code router_aux_loss_coef sync_ref_model ref_model_mixup_alpha ref_model_sync_steps
+    dataset_num_proc activation_offloading
+"""
+NOTED = """
+    precompute_ref_batch_size pad_to_multiple_of pad_token auto_find_batch_size label_smoothing_factor
+    eval_use_gather_object label_names length_column_name bf16_full_eval fp16_full_eval use_liger_kernel
+    liger_kernel_config logging_nan_inf_filter include_num_input_tokens_seen ddp_static_graph ddp_broadcast_buffers
 """
 
 
-def test_every_option_that_dpo_config_adds_is_honoured_or_refused():
+def test_every_option_that_dpo_config_adds_is_honoured_or_noted():
     added = {option.name for option in fields(DPOConfig)} - {option.name for option in fields(TrainingArguments)}
-    assert added - set(REFUSED.split()) == HONOURED
+    assert added - set(NOTED.split()) == set(HONOURED.split())
 
 
-@pytest.mark.parametrize("name", REFUSED.split())
+@pytest.mark.parametrize("name", [*NOTED.split(), "ref_model_sync_steps", "discopop_tau", "activation_offloading"])
+def test_an_option_without_effect_gets_one_note_and_its_default(name, caplog):
+    config = replace(BPOConfig(**{name: 3}))
+    assert [message.split(":")[0] for message in caplog.messages] == [f"`{name}` has no effect"]
+    assert getattr(config, name) == getattr(BPOConfig(), name)
+
+
+@pytest.mark.parametrize("name", ["hub_token", "save_on_each_node", "deepspeed", "parallelism_config"])
 def test_a_refused_option_is_refused_by_name(name):
-    value = False if name == "eval_do_concat_batches" else 3
     with pytest.raises(InputError, match=f"`{name}` is not supported"):
-        BPOConfig(**{name: value})
+        BPOConfig(**{name: 3})
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loss_type": "ipo"}, "`divergence` takes its place"),
-        ({"loss_type": "sigmoid", "divergence": "sba"}, "`divergence` takes its place"),
+        ({"loss_type": "orpo"}, "not one of sigmoid"),
+        ({"loss_type": "sigmoid", "divergence": "sba"}, "each choose the loss"),
         ({"beta": 0}, "`beta`.*greater than 0"),
         ({"lam": -1}, "`lam`"),
         ({"divergence": "logistic", "lam": 0.5}, "`lam` has no effect"),
         ({"simpo_gamma": 2}, "`simpo_gamma` has no effect"),
-        ({"truncation_mode": "keep_end"}, "keep_answer or keep_start"),
+        ({"truncation_mode": "middle"}, "keep_answer, keep_start"),
+        ({"sync_ref_model": True, "precompute_ref_log_probs": True}, "keep no copy"),
         ({"train_sampling_strategy": "group_by_length"}, "without padding"),
         ({"optim": "adalomo"}, "inside a backward pass"),
     ],
@@ -321,8 +323,7 @@ def test_the_defaults_suit_the_hardware_and_survive_a_copy():
     ("arguments", "message"),
     [
         ({"data_collator": list}, "data_collator"),
-        ({"compute_metrics": dict}, "compute_metrics"),
-        ({"eval_dataset": Dataset.from_list(PAIRS).to_iterable_dataset()}, "IterableDataset"),
+        ({"eval_dataset": PAIRS}, "`eval_dataset` must be a `Dataset`.*from_list"),
     ],
 )
 def test_a_constructor_argument_that_would_be_ignored_is_refused(arguments, message):

@@ -47,6 +47,13 @@ def test_training_learns_and_its_model_exports_and_chats(recipe, command, way):
         assert status == 0, err
 
 
+def test_a_loss_mix_with_wpo_has_the_loss_of_a_cpu_and_learns(recipe):
+    mix = {"loss": {"loss_type": ["sigmoid", "bco_pair", "sft"], "use_weighting": True}}
+    run, cpu = (trimtab.run(recipe, mix | own) for own in ({}, {"train.use_cpu": True, "output": "cpu"}))
+    assert log_of(run)[0]["loss"] == pytest.approx(log_of(cpu)[0]["loss"], rel=0.1)
+    assert run.metrics["eval"]["loss"] < run.metrics["before"]["loss"]
+
+
 @pytest.mark.parametrize("way", cases("lora", "qlora", "full", "int8"))
 def test_a_resumed_run_ends_near_an_unbroken_one(recipe, interrupt, way):
     unbroken = trimtab.run(recipe, WAYS[way] | {"output": "unbroken"}).metrics["eval"]

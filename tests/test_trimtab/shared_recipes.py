@@ -35,6 +35,7 @@ CASES = {
     "sft-ddp": {"task": "sft", "train.stability_groups": 2},
     "bpo-ddp": {"train.activation_checkpointing": True},
     "bpo-ddp-budget": LORA | {"loss.kl_budget": 1e-5},
+    "bpo-fsdp-sorted": {"loss.loss_type": ["aot_unpaired", "sft"]} | LORA | FSDP,
     "sft-ddp-koala": {"task": "sft", "train.optim": "koala", "train.max_grad_norm": 0},
     "sft-fsdp": {"task": "sft", "train.eval_kl": True} | FSDP,
     "bpo-fsdp": LORA | FSDP,

@@ -34,10 +34,7 @@ def followed(recipe, message):
 @pytest.mark.parametrize(
     ("name", "task", "loss"),
     [
-        *[
-            (name, "bpo", ("logistic", "dpo"))
-            for name in ("dpo", "DPO", "DPOTrainer", "ipo", "orpo", "rpo", "cdpo")
-        ],
+        *[(name, "bpo", ("logistic", "dpo")) for name in ("dpo", "DPO", "DPOTrainer", "orpo", "rpo", "cdpo")],
         ("SimPO", "bpo", ("logistic", "simpo")),
         *[(name, "sft", None) for name in ("SFT", "SFTTrainer", "fine-tune", "pretrain", "lora", "QLoRA")],
     ],
@@ -53,7 +50,7 @@ def test_axolotls_and_llama_factorys_keys_name_the_task():
         assert "write `task: bpo` and" in message_of({key: "dpo", "base_model": "org/model"})
 
 
-@pytest.mark.parametrize("name", ["kto", "GRPO", "ipo", "orpo"])
+@pytest.mark.parametrize("name", ["GRPO", "orpo"])
 def test_a_method_that_is_not_here_is_not_passed_off_as_another(name):
     assert "Trimtab does not have that" in message_of(BPO | {"task": name})
 
@@ -64,15 +61,29 @@ def test_a_method_that_is_not_here_is_not_passed_off_as_another(name):
         {"loss": {"divergence": "dpo"}},
         {"loss": {"divergence": "sigmoid"}},
         {"loss": {"divergence": "simpo"}},
-        {"loss": {"loss_type": "sigmoid"}},
         {"loss": "dpo"},
         {"loss_type": ["sigmoid"]},
-        {"train": {"loss_type": "hinge"}},
+        {"train": {"loss_type": "sigmoid"}},
     ],
     ids=str,
 )
 def test_another_tools_name_for_a_loss(wrong):
     assert followed(BPO, message_of(BPO | wrong)).loss.divergence == "logistic"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "names"),
+    [
+        ({"task": "ipo"}, ["ipo"]),
+        ({"train": {"loss_type": "hinge"}}, ["hinge"]),
+        ({"loss": {"divergence": "exo_pair"}}, ["exo_pair"]),
+        ({"loss": "MPO"}, ["sigmoid", "bco_pair", "sft"]),
+        ({"loss": {"loss_type": "simpo"}}, ["sigmoid"]),
+    ],
+    ids=str,
+)
+def test_one_of_trls_losses_in_the_wrong_place(wrong, names):
+    assert followed(BPO, message_of(BPO | wrong)).loss.loss_types == names
 
 
 @pytest.mark.parametrize(
