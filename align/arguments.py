@@ -235,7 +235,8 @@ class BPOConfig(PackedOptions, DPOConfig):
             self._set_aside("activation_offloading", "the activations are in the CPU's memory already")
         if self.activation_offloading:  # What activation checkpointing keeps is all that is left to offload.
             self.activation_checkpointing = self.gradient_checkpointing = True
-            offloading = {"use_reentrant": False, **(self.activation_checkpointing_kwargs or {}), "offload": True}
+            given = vars(self)["activation_checkpointing_kwargs"] or {}
+            offloading = {"use_reentrant": False, **given, "offload": True}
             self.activation_checkpointing_kwargs = self.gradient_checkpointing_kwargs = offloading
 
     def _settle_loss(self) -> None:

@@ -107,16 +107,9 @@ class ExplainedModel:
                 settings[name] = self._inherited(name) | _given(getattr(recipe, name))
         settings["train"] = settings.get("train", {}) | {"save_strategy": "no"}
         try:
-            tuning = recipe_class.model_validate(settings)
+            return recipe_class.model_validate(settings)
         except ValidationError as error:
             raise InputError(complaint(error)) from None
-        if isinstance(loss := getattr(tuning, "loss", None), LossConfig) and not _contrasts(loss):
-            raise InputError(
-                f"The loss {' + '.join(loss.loss_types)} does not begin by raising the chosen answer and lowering "
-                "the rejected one, which a pair's score assumes. To rank the pairs under DPO's loss instead, set "
-                "`loss: {loss_type: sigmoid}`."
-            )
-        return tuning
 
     def _inherited(self, name: str) -> dict[str, Any]:
         """The run's settings for this section, adapted to a fine-tune on a small subset."""
@@ -156,14 +149,6 @@ class ExplainedModel:
                 f"{path} did not train on exactly these rows, so a score estimates what a row would teach it"
                 + (f". If they are a copy of the run's file, set `data.limit: {data.limit}`" if data.limit else "")
             )
-
-
-def _contrasts(loss: LossConfig) -> bool:
-    if loss.bregman:
-        return True
-    from align.losses import contrasts_at_start
-
-    return contrasts_at_start(loss)
 
 
 def objective_keys(recipe: TrainingRecipe) -> set[str]:

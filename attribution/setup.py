@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from align.config import LossConfig
+from align.losses import contrasts_at_start
 from align.training.setup import TrainingSetup
 from attribution.config import FINE_TUNING, AttributionRecipe, FitConfig, LabelsConfig
 from attribution.corpus import Corpus, RawCorpus, plain_text, sample
@@ -81,6 +82,12 @@ class AttributionSetup:
             self.plan = plan_subsets(prompt_keys, labels.subsets, labels.subset_size, labels.queries, recipe.seed)
             sizes = {"subset_size": self.plan.size, "queries": len(self.plan.queries)}
             resolved["labels"] = labels.model_copy(update=sizes)
+        if isinstance(loss, LossConfig) and not (loss.bregman or contrasts_at_start(loss)):
+            raise InputError(
+                f"The loss {' + '.join(loss.loss_types)} does not begin by raising the chosen answer and lowering "
+                "the rejected one, which a pair's score assumes. To rank the pairs under DPO's loss instead, set "
+                "`loss: {loss_type: sigmoid}`" + " and `labels.subsets`" * (not self.fine_tunes) + "."
+            )
         self.corpus.weighting = Weighting.of(raw.table.kind, loss)
         self.recipe = recipe.model_copy(update=resolved)
 

@@ -61,7 +61,7 @@ class DatasetRows(list[DatasetRow]):
     def __getitem__(self, at: Any) -> Any:
         if isinstance(at, str):
             return [row[at] for row in self]
-        if isinstance(at, Iterable) and getattr(at, "ndim", 1):
+        if isinstance(at, Iterable) and getattr(at, "ndim", None) != 0:
             return DatasetRows((self[index] for index in at), self._features)
         found = super().__getitem__(at)
         return DatasetRows(found, self._features) if isinstance(at, slice) else found

@@ -13,7 +13,7 @@ from itertools import chain, combinations, takewhile, zip_longest
 import numpy as np
 import xxhash
 
-from lmbase.data.messages import UNANSWERED, Chat, Example, Text, Turns, is_learned, turn
+from lmbase.data.messages import UNANSWERED, Chat, Example, Text, Turns, is_learned, single_answer, turn
 from lmbase.data.rendered_text import RenderedText
 from lmbase.data.rows import Answer, Ids, Row, Tokens, roles_of, shared_length
 from lmbase.data.templates import Template
@@ -90,7 +90,8 @@ class Renderer:
         example = self.as_rendered(example)
         if isinstance(example, Chat):
             answer = [turn("assistant", UNANSWERED)]
-            return self.render(0, replace(example, answers=(answer,), learn_history=False))[0].prompt
+            unanswered = replace(example, answers=(answer,), learn_history=False)
+            return self.render(0, single_answer(unanswered, 0))[0].prompt
         # Not through `render`, in which an answer could merge with the prompt's last token.
         ids = self.template.encode(self.template.opening(example.prompt))
         return ids[-(self.max_length - 1) :] if self.max_length else ids

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from lmbase.data.rows import Answer, Row, Tokens
 from lmbase.scoring.scorer import Scorer, Scores
 from tests.test_align.test_bpo import build, lora, trained
 from tests.test_trimtab.test_run import log_of
-from tests.tiny import PAIRS, distance, gradient, make_model
+from tests.tiny import LESSONS, PAIRS, distance, gradient, make_model, write_jsonl
 from trimtab import BPOConfig, BPOTrainer, InputError
 from trimtab.recipe.loading import load_recipe
 
@@ -155,9 +156,12 @@ def test_a_runs_evaluations_agree_with_its_held_out_metrics(recipe, loss):
     assert log_of(run, "eval")[-1]["eval_loss"] == pytest.approx(run.metrics["eval"]["loss"], rel=1e-5)
 
 
-def test_attribution_refuses_a_loss_that_moves_one_answer_of_a_pair(attribution, recipe):
+def test_attribution_refuses_a_loss_that_moves_one_answer_of_a_pair(attribution):
+    pairs = write_jsonl(
+        Path("pairs.jsonl"), [own | {"rejected": "Rain."} | {"chosen": own["completion"]} for own in LESSONS]
+    )
     with pytest.raises(InputError, match="which a pair's score assumes"):
-        trimtab.run(attribution, {"data.train": recipe["data"]["train"], "loss.loss_type": "sft", "labels": None})
+        trimtab.run(attribution, {"data.train": str(pairs), "loss.loss_type": "sft"})
 
 
 @pytest.mark.parametrize(
