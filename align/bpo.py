@@ -1,25 +1,29 @@
-"""`BPOTrainer`: TRL's `DPOTrainer`, with Bregman losses on the packed scoring core."""
+"""`BPOTrainer`: TRL's `DPOTrainer` on the packed scoring core, with Bregman losses beside TRL's own."""
 
-from collections.abc import Sequence
+import logging
 from typing import Any
 
-from datasets import Dataset
+from datasets import IterableDataset
+from torch import Tensor
+from transformers.trainer_utils import EvalLoopOutput
 
 from align.arguments import BPOConfig
+from align.dropin.predictions import with_predictions
+from align.dropin.preparing import prepared
+from align.dropin.refusals import check_arguments
+from align.dropin.syncing import ReferenceSync
+from align.losses import pair_losses
 from align.objectives.bpo import BPO
-from align.training.trainer import PackedTrainer, all_rows
+from align.training.trainer import Batch, PackedTrainer, all_rows, collate
 from align.training.trl_bridge import BareDPOTrainer
-from lmbase.data.formats.arrow import rows_of
-from lmbase.data.records import Record
-from lmbase.data.rendering import Renderer
-from lmbase.data.report import render_table
 from lmbase.data.rows import Row
-from lmbase.data.tables import Table
-from lmbase.data.templates import Template
 from lmbase.errors import InputError
 from lmbase.models import halo
+from lmbase.patching import patched
 from quant import HaloConfig
 from quant.linear import arithmetic
+
+log = logging.getLogger(__name__)
 
 
 class BPOTrainer(PackedTrainer, BareDPOTrainer):
@@ -29,6 +33,9 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
     it is when `train` or `evaluate` is first called. Its log-probabilities are cached on disk.
     With a `halo_config`, both policy and reference compute in low precision.
     """
+
+    _objective: BPO
+    evaluates_as_trl = True  # Off in a run, whose evaluations must agree with its held-out metrics.
 
     def __init__(
         self,
@@ -51,16 +58,10 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         if not isinstance(args, BPOConfig):
             raise InputError(f"`args` is a {type(args).__name__}. Use a BPOConfig; it has the same options.")
         objective = BPO(args.loss_config())
-        for is_wrong, problem in (
-            (train_dataset is None, "`train_dataset` is required."),
-            (data_collator is not None, "`data_collator` is not supported: Trimtab packs the batches itself."),
-            (compute_metrics is not None, "`compute_metrics` is not supported: it needs the full logits."),
-            (ref_model is model, "`ref_model` is the model itself. Omit it to use the starting weights."),
-            (ref_model is not None and not objective.needs_reference, "SimPO has no reference. Omit `ref_model`."),
-            (args.model_init_kwargs and not isinstance(model, str), "`model_init_kwargs` needs a model name."),
-        ):
-            if is_wrong:
-                raise InputError(problem)
+        check_arguments(args, model, ref_model, data_collator, train_dataset, compute_metrics)
+        for name, reason in args.for_compute_metrics({} if compute_metrics else vars(args)).items():
+            log.warning(f"`{name}` has no effect: {reason}")
+        self._warn_of_overrides(BPOTrainer)
         self._halo_config = halo_config
         super().__init__(
             model,
@@ -68,27 +69,83 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
             objective=objective,
             has_eval=eval_dataset is not None,
             processing_class=processing_class,
+            compute_metrics=compute_metrics,
             callbacks=callbacks,
             optimizers=optimizers,
             quantization_config=quantization_config,
             peft_config=peft_config,
         )
-        if ref_model is not None:
-            self._match_arithmetic(ref_model.requires_grad_(False))
-        self.ref_model = ref_model
-        self.train_dataset = self._render(train_dataset, "train_dataset")
-        if isinstance(train_dataset, Dataset):
-            self._objective = objective.fitted_to(self.train_dataset)
-        self.eval_dataset = self._render(eval_dataset, "eval_dataset")
+        self.loss_types = objective.settings.loss_types
+        self.loss_weights = args.loss_weights or [1.0] * len(self.loss_types)
+        self.aux_loss_enabled, self.ref_model = bool(self._router_weight), ref_model
+        if args.sync_ref_model:
+            self.add_callback(sync := ReferenceSync(self.model, ref_model))
+            self.ref_model, self._checkpoint_parts = sync.ref_model, (sync,)
+        if self.ref_model is not None:
+            self._match_arithmetic(self.ref_model.requires_grad_(False))
+        self.train_dataset, self.eval_dataset, self._is_streamed = train_dataset, eval_dataset, False
+        self._prepare_own_rows()
+
+    def _prepare_own_rows(self) -> None:
+        """Also before each use, because a script may have replaced them, such as by a `select` of them."""
+        given, args = self.train_dataset, self.args
+        is_stream = isinstance(given, IterableDataset)
+        needed = args.max_steps * self.get_total_train_batch_size(args) if is_stream else None
+        self.train_dataset = self._prepared(given, "train_dataset", needed)
+        if self.train_dataset is not given:
+            self._is_streamed = is_stream
+            self._objective = BPO(args.loss_config()).fitted_to(self.train_dataset)
+        self.eval_dataset = self._prepared(self.eval_dataset, "eval_dataset")
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare_own_rows()
+        return super().train(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        with patched(self.args, **{"train_sampling_strategy": "sequential"} if self._is_streamed else {}):
+            return super().get_train_dataloader()
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
-        rows = self._render(eval_dataset, "eval_dataset")
-        # Made here, as every process takes part in that, and one of them may have no row to score.
-        if self.reference and self.args.fsdp and not isinstance(rows, str):
-            # Without a `ref_model`, no new row can be scored. Every process then raises the error that says so.
-            (self.reference.cached_logps if self.ref_model is None else self.reference.precompute)(all_rows(rows))
-        metrics: dict[str, float] = super().evaluate(rows, *args, **kwargs)
+        metrics: dict[str, float] = super().evaluate(self._to_score(eval_dataset, "eval_dataset"), *args, **kwargs)
         return metrics
+
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().predict(self._to_score(test_dataset, "test_dataset"), *args, **kwargs)
+
+    def _to_score(self, dataset: Any, name: str) -> Any:
+        self._prepare_own_rows()
+        rows = self._prepared(dataset, name)
+        # Made here, as every process takes part in that, and one of them may have no row to score.
+        if (reference := self.reference) and rows and not isinstance(rows, str):
+            if not self.args.fsdp:
+                reference.precompute_if_possible(all_rows(rows))
+            elif self.ref_model is None:  # No new row can be scored. Every process raises the error that says so.
+                reference.cached_logps(all_rows(rows))
+            else:
+                reference.precompute(all_rows(rows))
+        return rows
+
+    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        objective, batches = self._objective, dataloader
+        if not self.evaluates_as_trl:
+            objective = objective.unweighted()
+            batches = [collate(list(dataloader.dataset))] if objective.couples_rows else dataloader
+        with patched(self, _objective=objective):
+            output = super().evaluation_loop(batches, description, *args, **kwargs)
+        if self.compute_metrics is None or self.args.prediction_loss_only:
+            return output
+        return with_predictions(
+            output, self, dataloader.dataset, description, kwargs.get("metric_key_prefix", "eval")
+        )
+
+    def compute_ref_log_probs(self, model: Any, inputs: Batch) -> tuple[Tensor, Tensor]:
+        """Of each pair's chosen answer, and of its rejected one. `model` is not used."""
+        if not self.reference:
+            raise InputError("SimPO has no reference.")
+        ends = [Row.of(row.line, (row.sequences[0], row.sequences[-1])) for row in inputs["rows"]]
+        logps = self.reference.logps(ends)
+        chosen, rejected = pair_losses(self._objective.settings, logps, logps).reference.T
+        return chosen, rejected
 
     def _match_arithmetic(self, ref_model: Any) -> None:
         if self._halo_config is not None and arithmetic(ref_model) is None:
@@ -99,32 +156,5 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
                 "Pass both unconverted, with a `halo_config`."
             )
 
-    def _render(self, dataset: Any, name: str) -> Any:
-        if isinstance(dataset, dict):
-            return {key: self._render(part, f"{name}[{key!r}]") for key, part in dataset.items()}
-        is_rendered = isinstance(dataset, Sequence) and dataset and isinstance(dataset[0], Row)
-        if dataset is None or isinstance(dataset, str) or is_rendered:
-            return dataset
-        if not isinstance(dataset, Dataset):
-            raise InputError(
-                f"`{name}` is a {type(dataset).__name__}, but every row is checked before training. "
-                "Pass a `datasets.Dataset`; from a stream, `Dataset.from_list(list(stream.take(n)))`."
-            )
-        if not len(dataset):
-            raise InputError(f"`{name}` has no rows.")
-        renderer = Renderer(
-            Template(getattr(self.processing_class, "tokenizer", self.processing_class)),
-            self.args.max_length,
-            verbatim=True,
-            keep_tail=True,
-            keep_start=self.args.truncation_mode == "keep_start",
-        )
-        table = Table(
-            name,
-            [Record(line, row) for line, row in enumerate(rows_of(dataset), 1)],
-            {},
-            (self._objective.data_kind,),
-        )
-        data_report = render_table(table, renderer, self.args.max_dropped)
-        data_report.show()
-        return data_report.rows
+    def _prepared(self, dataset: Any, name: str, needed: int | None = None) -> Any:
+        return prepared(dataset, name, self.processing_class, self.args, self._objective.data_kind, needed)

@@ -6,17 +6,24 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from align.objectives.divergences import DIVERGENCES
+from align.objectives.loss_mixes import check_mix, check_names, unread_settings
+from align.objectives.loss_types import LOSS_TYPES
 from align.optimizers.shapes import SHAPES
 from lmbase.config import LoraSection, QuantSection
 from lmbase.data.config import DataConfig
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 
 AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
+_LossName = Literal[tuple(LOSS_TYPES)]  # type: ignore[valid-type]
 
 
 class LossConfig(Section):
     divergence: Literal[tuple(DIVERGENCES)] = "sba"  # type: ignore[valid-type]
     """The Bregman divergence that defines the loss. `logistic` gives DPO's loss."""
+    loss_type: _LossName | list[_LossName] | None = None  # type: ignore[valid-type]
+    """A loss of TRL's `DPOTrainer`, which takes the place of `divergence`, or a list of them to add up."""
+    loss_weights: list[Annotated[float, Field(ge=0)]] | None = None
+    """One weight for each entry of `loss_type`. Default: 1 for each."""
     beta: float = Field(default=0.1, gt=0)
     """The scale of the rewards. A larger value keeps the model closer to its reference. SimPO needs 2 to 10."""
     lam: float = Field(default=-0.5, gt=-1)
@@ -32,7 +39,12 @@ class LossConfig(Section):
     logistic_weight: float = Field(default=0.0, ge=0, lt=1)
     """Mixes the logistic loss into the `divergence` loss with this weight."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
-    """The assumed share of pairs whose preference is reversed."""
+    """The assumed share of pairs whose preference is reversed. Of the `loss_type` values, it applies to `robust`,
+    `udpo`, `exo_pair`, `aot` and `aot_unpaired`, and to `sigmoid` when that is the only one."""
+    discopop_tau: float = Field(default=0.05, gt=0)
+    """The temperature at which `discopop` moves from the logistic loss to the exponential one."""
+    use_weighting: bool = False
+    """Weigh each pair by how likely the model is to write its two answers (WPO)."""
     sft_weight: float = Field(default=0.0, ge=0)
     """Adds the chosen answer's SFT loss per token to each pair's loss, with this weight."""
     ratio: Literal["dpo", "simpo"] = "dpo"
@@ -56,11 +68,45 @@ class LossConfig(Section):
     kl_rate: float = Field(default=1.0, gt=0)
     """Scales how quickly the weight of the KL penalty reacts when the KL is over or under the budget."""
 
+    @property
+    def loss_types(self) -> list[str]:
+        return [self.loss_type] if isinstance(self.loss_type, str) else list(self.loss_type or ())
+
+    @property
+    def bregman(self) -> str | None:
+        """The divergence, if the loss is a Bregman loss. `sigmoid` on its own is the logistic one."""
+        return "logistic" if self.loss_types == ["sigmoid"] else None if self.loss_type else self.divergence
+
+    @property
+    def mix(self) -> list[tuple[str, float]]:
+        """Each entry of `loss_type` that counts, with its weight."""
+        names = self.loss_types
+        return [own for own in zip(names, self.loss_weights or [1.0] * len(names), strict=True) if own[1]]
+
+    @property
+    def sorts_step(self) -> bool:
+        return any(LOSS_TYPES[name].sorts_step for name in self.loss_types)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, given: Any) -> Any:
+        """Before pydantic does, which would complain once for a name and once for a list."""
+        check_names(given.get("loss_type") if isinstance(given, dict) else None)
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        choice = f"`loss_type` is {' + '.join(self.loss_types)}"
+        if not self.loss_type:
+            choice = f"`divergence` is {self.divergence}"
+            self._refuse_unused("loss_weights", because="there is no `loss_type`")
+        else:
+            check_mix(self)
+        if self.bregman != self.divergence:
+            self._refuse_unused("divergence", because=choice)
         optional = {setting for divergence in DIVERGENCES.values() for setting in divergence.settings}
-        idle = sorted(optional - set(DIVERGENCES[self.divergence].settings))
-        self._refuse_unused(*idle, because=f"`divergence` is {self.divergence}")
+        idle = sorted(optional - set(DIVERGENCES[self.bregman].settings if self.bregman else ()))
+        self._refuse_unused(*idle, *unread_settings(self.loss_types), because=choice)
         if self.ratio == "simpo":
             self._refuse_unused("f_divergence_type", "kl_budget", because="SimPO has no reference")
         else:
@@ -264,7 +310,6 @@ _SET_ELSEWHERE = {
     "max_length": "`data.max_length`",
     "truncation_mode": "`data.max_length`",
     "max_dropped": "`data.max_dropped`",
-    "loss_type": "`loss.divergence`",
     "gradient_checkpointing": "`train.activation_checkpointing`",
     "hub_token": "`hf auth login`, which keeps the token out of the run folder",
     "resume_from_checkpoint": "the same command again to resume",

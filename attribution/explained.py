@@ -27,7 +27,7 @@ from lmbase.section import Section, complaint
 log = logging.getLogger(__name__)
 _RENDERING_KEYS = {"max_length", "verbatim", "chat_template", "template_date"}
 # If the recipe changes one of these keys, it inherits nothing else of that section from the run.
-_VARIANT_KEYS = {"method", "divergence", "ratio"}
+_VARIANT_KEYS = {"method", "divergence", "loss_type", "ratio"}
 _READING_KEYS = {"pairs", "score_temperature"}  # except these, which say what the rows mean
 
 
@@ -116,7 +116,8 @@ class ExplainedModel:
         if not self.trained or not (section := getattr(self.trained.recipe, name, None)):
             return {}
         given = _given(getattr(self.recipe, name))
-        if any(given[key] != getattr(section, key, None) for key in _VARIANT_KEYS & given.keys()):
+        replaces_type = "divergence" in given and getattr(section, "loss_type", None)
+        if replaces_type or any(given[key] != getattr(section, key, None) for key in _VARIANT_KEYS & given.keys()):
             return dict(section.model_dump(include=_READING_KEYS, exclude_defaults=True))
         settings: dict[str, Any] = section.model_dump(exclude=set(UNUSED_IN_TRAIN), exclude_none=True)
         if name == "train":

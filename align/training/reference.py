@@ -36,6 +36,11 @@ class Reference:
     def precompute(self, rows: Iterable[Row]) -> None:
         self._cache.fill(rows)
 
+    def precompute_if_possible(self, rows: Iterable[Row]) -> None:
+        """Without a copy of its weights, the reference can score new rows for as long as the policy has them."""
+        if self._start is None and self.is_at_start and not self._has_changed():
+            self.precompute(rows)
+
     def prefetch(self, rows: Sequence[Row]) -> None:
         """Scores the rows together, before `logps` is asked for their answers apart. This is only for speed."""
         if self._start is not None and not self._bypasses_cache:
@@ -64,8 +69,9 @@ class Reference:
     def _compute_missing(self, rows: list[Row]) -> list[Tensor]:
         if self._start is None:
             raise InputError(
-                "The reference has not scored these rows, and with `precompute_ref_log_probs` or `fsdp` it "
-                "keeps no copy of its weights. Give them to the trainer as `eval_dataset`."
+                "Cannot compute reference log-probs for a dataset passed to the trainer this late. The reference "
+                "has not scored these rows, and with `precompute_ref_log_probs` or `fsdp` it keeps no copy of its "
+                "weights. Give them to the constructor as `eval_dataset`."
             )
         return self.compute(rows)
 

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import gather_object
 from accelerate.utils.memory import clear_device_cache
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
-from align.kl_baseline import MismatchedRows, summed_log_ratio, with_mismatched
+from align.kl_baseline import MismatchedRows, with_mismatched
 from align.objectives.base import Objective
 from align.optimizers.hook import OptimizerHook, check_combination
 from align.optimizers.stability import gradient_norm
@@ -33,6 +34,7 @@ from align.training.kl_penalty import update_kl_weight
 from align.training.parallel import ParallelStrategy, shard, strategy_for, trainable_weights
 from align.training.reference import Reference
 from align.training.transformers_bridge import TrainerBridge
+from align.training.whole_step import for_whole_step
 from lmbase import devices
 from lmbase.data.cache.rows import among_largest
 from lmbase.data.rows import Row, sequences_of
@@ -69,7 +71,7 @@ class _Step(NamedTuple):
 def collate(rows: list[Row]) -> Batch:
     if not all(isinstance(row, Row) for row in rows):
         raise InputError("These rows have not been tokenized. Pass a `Dataset` to the trainer or to `evaluate`.")
-    return {"rows": rows}
+    return {"rows": list(map(copy, rows))}  # A row that is in a step twice is then two objects.
 
 
 class PackedTrainer(TrainerBridge):
@@ -87,7 +89,10 @@ class PackedTrainer(TrainerBridge):
         if not trainable_weights(self.model):
             raise InputError("No weight requires a gradient. Load an adapter with `is_trainable=True`.")
         if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
-            raise InputError("Prompt tuning and prefix tuning are not supported. Use LoRA.")
+            raise InputError(
+                "Prompt tuning and prefix tuning are not supported, because peft adds their tokens to a padded "
+                "batch, and Trimtab packs its batches. Use LoRA."
+            )
         is_batchwise = self._halo_config and self._halo_config.scaling == "tensor"
         if is_batchwise and objective.needs_reference and args.precomputes_reference:
             raise InputError(
@@ -127,9 +132,11 @@ class PackedTrainer(TrainerBridge):
                 model.to(args.device)
             scorer = self._make_scorer(model, Workload(), partial(shard, model=model, args=args))
         reference = Reference(scorer, self._halo_config, is_policy=model is None)
+        reference.skips_cache = getattr(args, "sync_ref_model", False)  # Its weights will change.
         if args.precomputes_reference:
             reference.precompute(chain(self.rows_for_reference(), all_rows(self.eval_dataset)))
-        if not args.precomputes_reference or (model is not None and not args.fsdp):
+        is_cheap_to_keep = model is not None or isinstance(self.model, PeftModel)
+        if not args.precomputes_reference or (is_cheap_to_keep and not args.fsdp):
             reference.keep_weights()
         return reference
 
@@ -227,17 +234,6 @@ class PackedTrainer(TrainerBridge):
         kl_weight = self._saved.values.get("kl_weight", 0.0)
         return ForwardPass(self._objective, self.scorer, self.reference, kl_weight, per_token, self._router_weight)
 
-    def _at_baseline(self, rows: list[Row]) -> Objective:
-        """The objective for the step of these rows. Every process must call it."""
-        if not (self._objective.needs_baseline and (reference := self.reference)):
-            return self._objective
-        objective, total = copy(self._objective), torch.zeros((), device=self.args.device)
-        if not (reference.is_at_start and reference.is_policy):
-            own = summed_log_ratio(self.parallel.own_rows(rows, self.scorer), self.scorer, reference)
-            total = self.accelerator.reduce(own, "sum")
-        objective.baseline = (total / sum(len(row.mismatched) for row in rows)).clamp(min=0)
-        return objective
-
     def get_batch_samples(self, batches: Iterator[Batch], count: int, device: Any) -> tuple[list[Batch], int]:
         """Moves all of a step's rows into its last batch, so that they can be packed together."""
         if self.state.global_step >= self.state.max_steps or self.control.should_training_stop:
@@ -254,7 +250,8 @@ class PackedTrainer(TrainerBridge):
         if return_outputs:
             raise InputError("`return_outputs` is not supported, because full logits are never computed.")
         rows, scorer = inputs["rows"], self.scorer
-        losses_of = partial(_losses, self._forward_pass(rows), self._accumulator)
+        forward = for_whole_step(self._forward_pass(rows), rows, self.parallel)
+        losses_of = partial(_losses, forward, self._accumulator)
         if self.args.fsdp or torch.is_grad_enabled():
             scored = [
                 (batch, losses_of(batch, counts)) for batch, counts in self.parallel.micro_batches(rows, scorer)
@@ -321,7 +318,7 @@ class PackedTrainer(TrainerBridge):
                 losses.append(own.detach())
 
         with self.scorer.engaged(), cached_quantized_weights(self.model):
-            forward = self._forward_pass(rows)._replace(objective=self._at_baseline(rows))
+            forward = for_whole_step(self._forward_pass(rows), rows, self.parallel)
             for group in self._hook.groups(rows):
                 fitted = self._fits(partial(accumulate, group), self.parallel.own_rows(group, self.scorer))
                 if not self.parallel.average_gradients(self.model, has_failed=not fitted):
@@ -372,6 +369,8 @@ class PackedTrainer(TrainerBridge):
             stability = self._hook.metrics(self.get_total_train_batch_size(self.args))
             logs |= self._means() | stability | {"num_tokens": self._tokens}
             self._accumulator = MetricAccumulator()
+        elif "train_loss" in logs and (means := self._means()):  # of the steps since the last log, as in TRL
+            logs |= means | {"num_tokens": self._tokens}
         super().log(logs, start_time)
 
 
