@@ -12,7 +12,7 @@ import torch
 
 from align.config import TrainingRecipe, stored_form
 from align.evaluation.before_after import BeforeAfter
-from align.evaluation.overlap import keep_prompts
+from align.evaluation.overlap import inherited_overlap, keep_prompts
 from align.export.compatibility import write_config
 from align.training import budgeting, preview
 from align.training.callbacks.best_step import BestStep
@@ -63,7 +63,9 @@ class TrainingJob(Job):
             raise InputError(f"`lora.fresh` has no effect, because {recipe.model} is not an adapter. Remove it.")
         self._empty_model = preview.empty_model(self.setup)
         self._preview = preview.describe(self.setup, self._empty_model)
-        self._preview["notes"] += self.setup.objective.notes()
+        self._preview["notes"] += self.setup.objective.notes() + inherited_overlap(
+            recipe.model, self.data.held_out
+        )
         train = recipe.train.model_copy(update={"learning_rate": recipe.learning_rate})
         used = recipe.data.model_copy(
             update={"eval_limit": self.data.eval_limit, "template_date": self.template.day}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from lmbase.data.cache.rows import CachedRows
-from lmbase.runs import Run, RunWriter
+from lmbase.runs import Run, RunWriter, run_of_model
 
 _FILE = "trained_prompts.txt"
 
@@ -17,3 +17,14 @@ def trained_prompts(run: Run | None) -> set[str] | None:
     if run is None or not (file := run.path / _FILE).exists():
         return None
     return set(file.read_text(encoding="utf-8").split())
+
+
+def inherited_overlap(model: str, held_out: CachedRows) -> list[str]:
+    """A sentence, if the run that training starts from was trained on prompts that are held out now."""
+    prompts = trained_prompts(run_of_model(model)) or ()
+    count = sum(f"{key:016x}" in prompts for key in held_out.column("trained_prompt").tolist()) if prompts else 0
+    sentence = (
+        f"{model} was trained on the prompts of {count} of the {len(held_out)} held-out rows, so their metrics "
+        "are optimistic. Give both recipes the same `data.eval`"
+    )
+    return [sentence] if count else []

@@ -13,7 +13,7 @@ from lmbase.chat.requests import Sampling
 from lmbase.errors import InputError
 from lmbase.models.hub import locate_model
 from lmbase.pinning import pinned
-from lmbase.runs import Run, export_record, is_run
+from lmbase.runs import Run, export_record, run_of_model
 from lmbase.tasks.config import TaskConfig
 from lmbase.tasks.task import Task
 
@@ -27,13 +27,10 @@ class ModelSpec(NamedTuple):
 
 
 def _run_of(config: ChatModelConfig) -> Run | None:
-    """A run's `model` folder stands for the run. Any other name must be a model's."""
-    folder = Path(config.name)
-    for path in (folder, *[folder.parent] * (folder.name == "model")):
-        if is_run(path):
-            return Run(path)
-    locate_model(config.name, config.revision)
-    return None
+    """A name that is not a run's must be a model's."""
+    if not (run := run_of_model(config.name)):
+        locate_model(config.name, config.revision)
+    return run
 
 
 class ResolvedEvaluation:

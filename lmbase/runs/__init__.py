@@ -33,6 +33,14 @@ def is_run(path: Path) -> bool:
     return (path / _RECORD).is_file()
 
 
+def run_of_model(name: str) -> "Run | None":
+    """The run that trained this model, if it names one. A run's `model` folder stands for the run."""
+    folder = Path(name)
+    return next(
+        (Run(path) for path in (folder, *[folder.parent] * (folder.name == "model")) if is_run(path)), None
+    )
+
+
 class Run:
     """A run folder, as `trimtab.run` returns it."""
 

@@ -100,3 +100,9 @@ def test_a_run_does_not_resume_on_changed_feedback(recipe, interrupt, feedback, 
     tiny.write_jsonl(Path(recipe["data"]["train"]), [rows[0] | change, *rows[1:6], *rows[9:]])
     with pytest.raises(InputError, match="data"):
         trimtab.run(recipe)
+
+
+def test_a_run_says_how_many_of_its_held_out_prompts_its_starting_model_was_trained_on(recipe, caplog):
+    trimtab.run(recipe, {"task": "sft", "output": "first", "data.limit": 8})  # on pairs 0 to 7
+    trimtab.run(with_feedback(recipe, "thumbs"), {"model": "first"})  # holds out 6 to 8
+    assert "first was trained on the prompts of 2 of the 3 held-out rows" in caplog.text
