@@ -240,7 +240,8 @@ class BPOConfig(PackedOptions, DPOConfig):
             self.activation_checkpointing_kwargs = self.gradient_checkpointing_kwargs = offloading
 
     def _settle_loss(self) -> None:
-        names = [self.loss_type] if isinstance(self.loss_type, str) else list(self.loss_type or ())
+        given = self.loss_type or ()
+        names = list(given) if isinstance(given, list | tuple) else [given]
         self.loss_type, is_dpo = names or None, names == ["sigmoid"]
         if names and self.divergence and not (is_dpo and self.divergence == "logistic"):
             raise InputError(

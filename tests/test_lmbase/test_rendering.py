@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -398,3 +399,10 @@ def test_a_rows_template_arguments_may_have_any_name():
         "chat_template_kwargs": {"turns": 1, "to_answer": 1},
     }
     assert len(data_report([row]).rows) == 1
+
+
+@pytest.mark.parametrize("ratings", [{"labels": (True, False)}, {"ranks": (0, 1), "scores": (2.0, 1.0)}])
+def test_the_generation_prompt_of_rated_answers_is_that_of_unrated_ones(ratings):
+    chat = Chat([turn("user", "Tea?")], ([turn("assistant", "Gladly.")], [turn("assistant", "No.")]))
+    renderer = Renderer(Template(TOKENIZER), None)
+    assert renderer.prompt(replace(chat, **ratings)).tolist() == renderer.prompt(chat).tolist()
