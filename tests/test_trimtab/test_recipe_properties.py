@@ -43,7 +43,8 @@ values = st.one_of(scalars, flat.map(lambda value: [value]), st.dictionaries(nam
 @cache
 def starts():
     """A valid recipe of each task."""
-    found = {name: load_recipe(name).model_dump(exclude_defaults=True) for name in ("demo", "prompts", "evaluate")}
+    named = ("demo", "kto", "prompts", "evaluate")
+    found = {name: load_recipe(name).model_dump(exclude_defaults=True) for name in named}
     stages = load_recipe("repair").stages.values()
     found |= {stage["task"]: stage for stage in stages if stage["task"] in ("attribution", "select")}
     pipeline = {"task": "pipeline", "stages": {"a": TUNING, "b": TUNING | {"model": "stage:a"}, "c": SWEEP}}

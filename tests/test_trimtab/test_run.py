@@ -48,7 +48,7 @@ def load_without_trimtab(run):
 
 
 def chosen_logp(figures):
-    return figures.get("chosen_token_logp", -figures["loss"])
+    return figures.get("chosen_token_logp", figures.get("good_token_logp", -figures["loss"]))
 
 
 def held_out_logp(run):
@@ -319,20 +319,22 @@ def test_an_encoder_is_not_taken_for_a_causal_model(recipe):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in bundled.summaries() if load_recipe(name).task in ("sft", "bpo")]
+    "name", [name for name in bundled.summaries() if load_recipe(name).task in ("sft", "bpo", "kto")]
 )
 def test_every_bundled_tuning_recipe_runs_when_made_tiny(name, recipe):
     small = {key: recipe[key] for key in ("model", "samples")} | {"train.max_steps": 2, "train.warmup_steps": 0}
     if name.startswith("gpu-"):
         small |= {"data.train": recipe["data"]["train"], "data.eval": recipe["data"]["eval"]}
-    run = trimtab.run(name, small | {"data.limit": 8, "data.eval_limit": 2, "data.chat_template": None})
+    few = {"data.limit": 40, "data.eval_limit": 8} if name == "kto" else {"data.limit": 8, "data.eval_limit": 2}
+    run = trimtab.run(name, small | few | {"data.chat_template": None})
     assert run.path == Path("runs", name).resolve()
     assert run.metrics["train"]["steps"] == 2
     # Loaded without Trimtab, the saved model must give the held-out rows the log-probability that is reported.
     job = prepare(load_recipe(run.path / "recipe.yaml"), {})
     saved, start = load_without_trimtab(run), AutoModelForCausalLM.from_pretrained(recipe["model"])
+    good = [row.sequences[0] for row in job.data.eval if row.answers[0].label is not False]
     after, before = (
-        torch.cat([tiny.plain_logps(model, row.sequences[0]) for row in job.data.eval]).mean().item()
+        torch.cat([tiny.plain_logps(model, sequence) for sequence in good]).mean().item()
         for model in (saved, start)
     )
     rounding = 0.1 if run.record["paths"]["quant"] == "halo" else 2e-4
