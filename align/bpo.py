@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.trainer_utils import EvalLoopOutput
 
 from align.arguments import BPOConfig
+from align.dropin.columns import DatasetRow
 from align.dropin.predictions import with_predictions
 from align.dropin.preparing import prepared
 from align.dropin.refusals import check_arguments
@@ -84,6 +85,7 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         if self.ref_model is not None:
             self._match_arithmetic(self.ref_model.requires_grad_(False))
         self.train_dataset, self.eval_dataset, self._is_streamed = train_dataset, eval_dataset, False
+        self._fitted_rows: Any = None
         self._prepare_own_rows()
 
     def _prepare_own_rows(self) -> None:
@@ -91,10 +93,14 @@ class BPOTrainer(PackedTrainer, BareDPOTrainer):
         given, args = self.train_dataset, self.args
         is_stream = isinstance(given, IterableDataset)
         needed = args.max_steps * self.get_total_train_batch_size(args) if is_stream else None
-        self.train_dataset = self._prepared(given, "train_dataset", needed)
-        if self.train_dataset is not given:
+        self.train_dataset = rows = self._prepared(given, "train_dataset", needed)
+        if rows is not given:
             self._is_streamed = is_stream
-            self._objective = BPO(args.loss_config()).fitted_to(self.train_dataset)
+        # A script's rows may be a slice, or another trainer's. A run's come with settings that are fitted already.
+        if rows is not self._fitted_rows and rows and isinstance(rows[0], DatasetRow):
+            self._objective, self._fitted_rows = BPO(args.loss_config()).fitted_to(rows), rows
+            for note in self._objective.notes(rows):
+                log.warning(note)
         self.eval_dataset = self._prepared(self.eval_dataset, "eval_dataset")
 
     def train(self, *args: Any, **kwargs: Any) -> Any:

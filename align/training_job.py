@@ -59,13 +59,14 @@ class TrainingJob(Job):
         if self.arguments.eval_strategy != "no" and not self.data.held_out:
             key = "load_best_model_at_end" if recipe.train.keeps_best else "eval_strategy"
             raise InputError(f"`train.{key}` needs held-out rows, and there are none. Set `data.eval`.")
+        if metric := self.arguments.metric_for_best_model:
+            self.setup.objective.check_selection(metric.removeprefix("eval_"), self.data.held_out)
         if recipe.lora and recipe.lora.fresh and not source.base:
             raise InputError(f"`lora.fresh` has no effect, because {recipe.model} is not an adapter. Remove it.")
         self._empty_model = preview.empty_model(self.setup)
         self._preview = preview.describe(self.setup, self._empty_model)
-        self._preview["notes"] += self.setup.objective.notes() + inherited_overlap(
-            recipe.model, self.data.held_out
-        )
+        self._preview["notes"] += self.setup.objective.notes(self.data.train)
+        self._preview["notes"] += inherited_overlap(recipe.model, self.data.held_out)
         train = recipe.train.model_copy(update={"learning_rate": recipe.learning_rate})
         used = recipe.data.model_copy(
             update={"eval_limit": self.data.eval_limit, "template_date": self.template.day}

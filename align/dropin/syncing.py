@@ -18,10 +18,11 @@ class ReferenceSync(SyncRefModelCallback):
     """Checkpoints hold the reference too, so that a resumed run goes on as an unbroken one would."""
 
     def __init__(self, model: Any, ref_model: Any) -> None:
-        if isinstance(model, PeftModel) or arithmetic(model) or getattr(model, "hf_quantizer", None):
+        models = [model] if ref_model is None else [model, ref_model]
+        if any(isinstance(m, PeftModel) or arithmetic(m) or getattr(m, "hf_quantizer", None) for m in models):
             raise InputError(
                 "`sync_ref_model` averages the weights of two models, which an adapter's factors and quantized "
-                "weights do not allow. Remove it, or train all weights without quantization."
+                "weights do not allow. Remove it, or use models without an adapter or quantization."
             )
         super().__init__(deepcopy(model) if ref_model is None else ref_model, None)
 

@@ -47,9 +47,12 @@ class Objective:
         """With the settings filled in whose defaults depend on the training rows. The run stores those."""
         return self
 
-    def notes(self) -> list[str]:
-        """Sentences about such settings, for the terminal."""
+    def notes(self, rows: Sequence[Row]) -> list[str]:
+        """Sentences for the terminal about such settings, and how they suit these training rows."""
         return []
+
+    def check_selection(self, metric: str, held_out: Sequence[Row]) -> None:
+        """Raises an `InputError` if this one of the `selection_metrics` cannot be measured on these rows."""
 
     def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
         """`reference` is empty unless the objective needs one."""

@@ -9,7 +9,7 @@ from pydantic import model_validator
 from align.config import LossConfig, TrainingRecipe
 from align.objectives.base import Logps, Losses, Objective
 from align.objectives.loss_types import aot_partners
-from align.objectives.rankings import Comparisons, comparisons, default_temperature, ends_of
+from align.objectives.rankings import Comparisons, better_temperature, comparisons, default_temperature, ends_of
 from lmbase.data.rows import PREFERENCES, RANKINGS, Row, sequences_of
 from lmbase.errors import InputError
 from lmbase.metrics.intervals import estimate
@@ -61,26 +61,27 @@ class BPO(Objective):
         return type(self)(self.settings.model_copy(update={"use_weighting": False}))
 
     def fitted_to(self, rows: Sequence[Row]) -> Self:
-        from lmbase.data.cache.rows import summaries_of
-
         if self.data_kind != RANKINGS:
             return self
-        default, given = (
-            default_temperature(row.scores for row in summaries_of(rows)),
-            self.settings.score_temperature,
-        )
-        if given is not None and default is None:
+        scores = _scores_of(rows)
+        if self.settings.score_temperature is None:
+            return type(self)(self.settings.model_copy(update={"score_temperature": default_temperature(scores)}))
+        if not scores:
             raise InputError("`score_temperature` has no effect, because no training row has scores. Remove it.")
-        return (
-            type(self)(self.settings.model_copy(update={"score_temperature": default})) if given is None else self
-        )
+        return self
 
-    def notes(self) -> list[str]:
+    def notes(self, rows: Sequence[Row]) -> list[str]:
         if self.data_kind != RANKINGS:
             return []
         temperature = self.settings.score_temperature
         labels = f"soft labels at a score temperature of {temperature:g}" if temperature else "hard labels"
-        return [f"Every two of a row's candidates are compared, with {labels}"]
+        notes = [f"Every two of a row's candidates are compared, with {labels}"]
+        if temperature and (better := better_temperature(_scores_of(rows), temperature)):
+            notes.append(
+                "At that temperature even the best and the worst candidate nearly tie in most rows, which then "
+                f"teach little. Look for outliers among the scores, or set `score_temperature` to {better:g}"
+            )
+        return notes
 
     def preview(self, rows: Sequence[Row], scores: Sequence["Scores"], reference: Logps) -> "Tensor":
         """[rows, 5]: the WPO weight, then the policy's two log-probabilities and the reference's."""
@@ -111,11 +112,13 @@ class BPO(Objective):
         self, rows: Sequence[Row], logps: Logps, reference: Logps, squares: Logps
     ) -> tuple[Comparisons, "PairLosses"]:
         from align.losses import pair_losses
+        from lmbase.devices import to_device
 
         compared = comparisons(rows, self.settings.score_temperature)
         step = self._step or self.for_step(rows, None)._step
         if step and step.partners is not None:
-            step = step._replace(partners=step.partners[[self._places[row] for row in rows]])
+            places = to_device([self._places[row] for row in rows], step.partners.device)
+            step = step._replace(partners=step.partners[places])
         pairs = pair_losses(self.settings, logps, reference, compared.pairs, log_sum_squares=squares, step=step)
         return compared, pairs
 
@@ -180,6 +183,13 @@ class BPO(Objective):
             "chosen_token_logp": torch.cat([logps[at] for at in best]).mean().item(),
             "rejected_token_logp": torch.cat([logps[at] for at in worst]).mean().item(),
         }
+
+
+def _scores_of(rows: Sequence[Row]) -> list[Sequence[float]]:
+    """Those of each row that has any."""
+    from lmbase.data.cache.rows import summaries_of
+
+    return [row.scores for row in summaries_of(rows) if row.scores]
 
 
 def _squares(scores: Sequence["Scores"]) -> Logps:

@@ -19,6 +19,7 @@ from pydantic import Field
 from align.config import TrainingRecipe
 from align.objectives.base import Logps, Losses, Objective
 from lmbase.data.rows import LABELLED, Row
+from lmbase.errors import InputError
 from lmbase.metrics.intervals import estimate
 from lmbase.section import Section
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from lmbase.scoring.scorer import Scores
 
 _SIDES = (("chosen", True), ("rejected", False))  # TRL's names in the log for good and bad answers
+_BALANCED = 1.1  # The good answers and the bad are balanced if their total weights are within this factor.
 
 
 class KTOLossConfig(Section):
@@ -66,18 +68,33 @@ class KTO(Objective):
         self.settings, self.needs_baseline = settings, settings.loss_type == "kto"
 
     def fitted_to(self, rows: Sequence[Row]) -> Self:
-        from lmbase.data.cache.rows import summaries_of
-
         if self.settings.desirable_weight or self.settings.undesirable_weight:
             return self
-        counts = Counter(label for row in summaries_of(rows) for label in row.labels)
+        counts = _label_counts(rows)
         # The mean weight is 1, so that the loss starts at 0.5 and a learning rate suits any balance.
         good, bad = (counts.total() / (2 * max(counts[label], 1)) for label in (True, False))
         return type(self)(self.settings.model_copy(update={"desirable_weight": good, "undesirable_weight": bad}))
 
-    def notes(self) -> list[str]:
+    def notes(self, rows: Sequence[Row]) -> list[str]:
+        """A stored recipe has the weights that balanced its own rows, and these may be others."""
         good, bad = self.settings.desirable_weight or 1, self.settings.undesirable_weight or 1
-        return [f"A good answer's loss has a weight of {good:.3g}, and a bad one's has {bad:.3g}"]
+        note = f"A good answer's loss has a weight of {good:.3g}, and a bad one's has {bad:.3g}"
+        counts = _label_counts(rows)
+        (less, lighter), (more, heavier) = sorted([(good * counts[True], "good"), (bad * counts[False], "bad")])
+        if less and more / less > _BALANCED:
+            note += (
+                f", so the {heavier} answers together count {more / less:.1f} times as much as the {lighter} "
+                "ones. To balance them, set neither `loss.desirable_weight` nor `loss.undesirable_weight`"
+            )
+        return [note]
+
+    def check_selection(self, metric: str, held_out: Sequence[Row]) -> None:
+        if metric == "rewards/margins" and len(counts := _label_counts(held_out)) < 2:
+            raise InputError(
+                "`train.metric_for_best_model` is the margin of good answers over bad ones, but no "
+                f"{'bad' if counts[True] else 'good'} answer is held out. Raise `data.eval_fraction`, or give "
+                "`data.eval` answers of both kinds."
+            )
 
     def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
         import torch
@@ -140,6 +157,12 @@ class KTO(Objective):
             if found := estimate(name, terms, [str(row.prompt_key) for row in rows]):
                 metrics |= {name: found.value, f"{name}_interval": found.interval}
         return metrics
+
+
+def _label_counts(rows: Sequence[Row]) -> Counter[bool]:
+    from lmbase.data.cache.rows import summaries_of
+
+    return Counter(label for row in summaries_of(rows) for label in row.labels)
 
 
 def _totals(rows: Sequence[Row], logps: Logps) -> "Tensor":

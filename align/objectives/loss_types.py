@@ -1,6 +1,6 @@
 """The values of `loss_type`: the pair losses of TRL's `DPOTrainer`, as it defines them.
 
-Only tensor methods are used, so that a recipe can be checked against this table without importing torch.
+The losses use only tensor methods, so that a recipe can be checked against this table without importing torch.
 """
 
 from __future__ import annotations
@@ -86,9 +86,11 @@ def aot_partners(logps: Tensor, reference: Tensor) -> Tensor:
     pairs again, each of which is compared with constants. These are the reference's gap at the rank of the
     policy's, the rejected log-ratio at the rank of the chosen one, and the chosen one at the rank of the rejected.
     """
-    ratios = (logps - reference).detach()
-    ours, theirs = ratios[:, [0, 0, 1]], ratios[:, [0, 1, 0]]
-    ours[:, 0], theirs[:, 0] = _gap(logps).detach(), _gap(reference)
+    import torch
+
+    chosen, rejected = (logps - reference).detach().T
+    ours = torch.stack([_gap(logps).detach(), chosen, rejected], dim=1)
+    theirs = torch.stack([_gap(reference), rejected, chosen], dim=1)
     return theirs.sort(0).values.gather(0, ours.argsort(dim=0, stable=True).argsort(0))
 
 

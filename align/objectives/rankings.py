@@ -9,7 +9,9 @@ For every Bregman divergence that loss is least at beta (d_i - d_j) = (score_i -
 optimal policy is reference * exp(score / (beta * temperature)) / Z, whatever the candidates were sampled from.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ from lmbase.data.rows import Row
 
 # In standard deviations of a row's scores. The better of two typical candidates then has a label of about 0.9.
 _DEFAULT_TEMPERATURE = 0.5
+_NEAR_TIE = 0.5  # A difference in score of this many temperatures gives a label of 0.62.
 
 
 class Comparisons(NamedTuple):
@@ -32,7 +35,7 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
     """A row gets soft labels if it has scores and there is a `temperature`."""
     pairs, weights, hard_weights, start = [], [], [], 0
     for row in rows:
-        ranks = np.array(ranks_of(row))
+        ranks = np.array(row.ranks)
         labels = is_better = ranks[:, None] < ranks
         if temperature and row.answers[0].score is not None:
             scores = np.array([answer.score for answer in row.answers], np.float64)
@@ -47,18 +50,32 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
     return Comparisons(np.concatenate(pairs), np.concatenate(weights), np.concatenate(hard_weights), counts)
 
 
-def ranks_of(row: Row) -> list[int]:
-    """A plain pair has no ranks, and its chosen answer comes first."""
-    return [at if answer.rank is None else answer.rank for at, answer in enumerate(row.answers)]
-
-
 def ends_of(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
     """The positions of each row's best answer and of its worst, among the answers of all the rows."""
     stops = np.cumsum([len(row.answers) for row in rows]).tolist()
     return [0, *stops[:-1]], [stop - 1 for stop in stops]
 
 
-def default_temperature(scores: Iterable[Sequence[float]]) -> float | None:
-    """From each row's scores, so that their unit does not matter. None if no row has any."""
-    variances = [np.var(own, ddof=1) for own in scores if own]
-    return float(f"{_DEFAULT_TEMPERATURE * np.mean(variances) ** 0.5:.3g}") if variances else None
+def default_temperature(scores: Sequence[Sequence[float]]) -> float | None:
+    """From the scores of each row that has them, so that their unit does not matter."""
+    deviations = list(map(_deviation, scores))
+    return _temperature(math.hypot(*deviations) / len(deviations) ** 0.5) if deviations else None
+
+
+def better_temperature(scores: Sequence[Sequence[float]], temperature: float) -> float | None:
+    """One that suits the median row, if at `temperature` even that row's best and worst candidate nearly tie.
+
+    A single outlier can set the default that high, and a stored recipe may have one for scores in another unit.
+    """
+    is_near_tie = median(max(own) - min(own) for own in scores) < _NEAR_TIE * temperature
+    return _temperature(median(map(_deviation, scores))) if is_near_tie else None
+
+
+def _deviation(scores: Sequence[float]) -> float:
+    """The standard deviation. With `hypot`, no square overflows or rounds to 0."""
+    mean = sum(score / len(scores) for score in scores)
+    return math.hypot(*(score - mean for score in scores)) / math.sqrt(len(scores) - 1)
+
+
+def _temperature(deviation: float) -> float:
+    return float(f"{_DEFAULT_TEMPERATURE * deviation:.3g}")

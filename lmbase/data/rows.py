@@ -91,6 +91,11 @@ class Row:
         return self.sequences[0].prompt
 
     @property
+    def ranks(self) -> list[int]:
+        """The answers of a plain pair have no `rank`, and the better one comes first."""
+        return [at if answer.rank is None else answer.rank for at, answer in enumerate(self.answers)]
+
+    @property
     def digest(self) -> bytes:
         """Of all that decides what the row teaches. Ratings do so only with a bad answer or a ranking."""
         tokens = b"".join(sequence.digest for sequence in self.sequences)

@@ -40,12 +40,6 @@ def by_row(rows: Sequence[Row], values: Sequence["Tensor"]) -> Iterator[list["Te
     return (list(islice(remaining, len(row.sequences))) for row in rows)
 
 
-def ordered_pairs(row: Row) -> list[tuple[int, int]]:
-    """The positions of every two answers of which the first is better. Without ranks, the earlier one is."""
-    ranks = [at if answer.rank is None else answer.rank for at, answer in enumerate(row.answers)]
-    return [(i, j) for i, j in permutations(range(len(ranks)), 2) if ranks[i] < ranks[j]]
-
-
 def share_won(gaps: Sequence[float]) -> list[float]:
     """One row's terms in an accuracy over its pairs. The row counts once, however many pairs it has."""
     return [fmean(won(gap)[0] for gap in gaps), 1]
@@ -72,16 +66,19 @@ def _loss(logps: Sequence["Tensor"]) -> dict[str, Any]:
 
 
 def _of_pairs(row: Row, logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> dict[str, Any]:
-    pairs, terms = ordered_pairs(row), {}
-    values = {"likelihood_accuracy": [tokens.mean() for tokens in logps]}
+    """Each answer's value is read from the device once, because a ranking may have thousands of pairs."""
+    ranks, terms = row.ranks, {}
+    pairs = [(i, j) for i, j in permutations(range(len(ranks)), 2) if ranks[i] < ranks[j]]
+    values = {"likelihood_accuracy": [float(tokens.mean()) for tokens in logps]}
     if reference:
-        values["accuracy"] = ratios = [new.sum() - old.sum() for new, old in zip(logps, reference, strict=True)]
-        terms["log_ratio_margin"] = [fmean(float(ratios[i] - ratios[j]) for i, j in pairs), 1]
+        ratios = [float(new.sum() - old.sum()) for new, old in zip(logps, reference, strict=True)]
+        values["accuracy"] = ratios
+        terms["log_ratio_margin"] = [fmean(ratios[i] - ratios[j] for i, j in pairs), 1]
     shorter = [(i, j) for i, j in pairs if len(logps[i]) < len(logps[j])]
     for name, own in values.items():
         for key, among in ((name, pairs), (f"shorter_{name}", shorter)):
             if among:
-                terms[key] = share_won([float(own[i] - own[j]) for i, j in among])
+                terms[key] = share_won([own[i] - own[j] for i, j in among])
     return terms
 
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset, DatasetDict, IterableDataset
+from peft import get_peft_model
 
 import trimtab
 from align.dropin import preparing
 from tests.test_align.test_bpo import COMMON, CONVERSATIONS, build, lora, trained
 from tests.test_align.test_loss_types import BOTH
-from tests.tiny import PAIRS, GradientSpy, distance, make_model, make_tokenizer
+from tests.tiny import PAIRS, RATED, GradientSpy, distance, make_model, make_tokenizer
 from trimtab import BPOConfig, BPOTrainer, InputError
 
 
@@ -35,6 +36,14 @@ def test_a_selection_of_the_rows_can_take_their_place():
     trainer.train_dataset = trainer.train_dataset.select(range(4))
     trainer.train()
     assert distance(trainer.gradients[0], trained(rows=PAIRS[:4], max_steps=1).gradients[0]) < 1e-5
+
+
+def test_another_trainers_rows_keep_their_soft_labels(caplog):
+    first, spy = trained(rows=RATED, pairs="all", max_steps=1), GradientSpy()
+    given = {"train_dataset": first.train_dataset, "processing_class": make_tokenizer(), "callbacks": [spy]}
+    BPOTrainer(make_model(), args=first.args, **given).train()
+    assert distance(spy.gradients[0], first.gradients[0]) < 1e-5
+    assert caplog.text.count("at a score temperature of") == 2
 
 
 def test_dataset_num_proc_tokenizes_in_other_processes_to_the_same_rows(monkeypatch, tmp_path):
@@ -91,6 +100,8 @@ def test_a_synced_reference_is_resumed_and_needs_all_weights():
     assert distance(resumed.gradients[0], unbroken.gradients[2]) < 1e-5
     with pytest.raises(InputError, match="averages the weights"):
         build(trainer={"peft_config": lora()}, **options)
+    with pytest.raises(InputError, match="averages the weights"):
+        build(trainer={"ref_model": get_peft_model(make_model(), lora())}, **options)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

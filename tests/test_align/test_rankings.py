@@ -80,10 +80,10 @@ def test_two_scored_candidates_are_a_pair_with_a_smoothed_label():
     torch.testing.assert_close(soft, twin)
 
 
-@given(scores, st.sampled_from([1e-6, 0.01, 100, 1e9]))
+@given(scores, st.sampled_from([1e-200, 0.01, 100, 1e200]))
 def test_the_unit_and_zero_of_the_scores_do_not_matter_by_default(own, unit):
     policy, reference, losses = answers(len(own), 0), answers(len(own), 1), []
     for scaled in (own, [unit * (score + 7) for score in own]):
-        settings = LossConfig(pairs="all", score_temperature=default_temperature([scaled, ()]))
+        settings = LossConfig(pairs="all", score_temperature=default_temperature([scaled]))
         losses.append(BPO(settings).losses([ranking(scaled)], policy, reference).rows.item())
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)

@@ -106,3 +106,33 @@ def test_a_run_says_how_many_of_its_held_out_prompts_its_starting_model_was_trai
     trimtab.run(recipe, {"task": "sft", "output": "first", "data.limit": 8})  # on pairs 0 to 7
     trimtab.run(with_feedback(recipe, "thumbs"), {"model": "first"})  # holds out 6 to 8
     assert "first was trained on the prompts of 2 of the 3 held-out rows" in caplog.text
+
+
+def notes_of(recipe):
+    return " ".join(prepare(load_recipe(recipe), {}).inspect(0)["model"]["notes"])
+
+
+def test_a_stored_recipe_says_when_its_weights_do_not_balance_other_rows(recipe):
+    recipe = with_feedback(recipe, "thumbs")
+    stored = prepare(load_recipe(recipe), {}).stored_recipe  # for seven good answers and two bad ones
+    assert "times as much" not in notes_of(stored)
+    tiny.write_jsonl(Path(recipe["data"]["train"]), tiny.THUMBS[:2])  # one of each
+    assert "the bad answers together count 3.5 times as much as the good" in notes_of(stored)
+
+
+def test_an_outlying_score_that_makes_the_other_rows_tie_is_pointed_out(recipe):
+    recipe = with_feedback(recipe, "rankings")
+    assert "nearly tie" not in notes_of(recipe)
+    rows = [row | {"scores": [2, 6, 2, 2]} for row in tiny.RATED[:5]]  # whose standard deviation is 2
+    tiny.write_jsonl(Path(recipe["data"]["train"]), [rows[0] | {"scores": [2, 6, -999, 2]}, *rows[1:]])
+    assert "nearly tie" in notes_of(recipe)
+    assert "`score_temperature` to 1" in notes_of(recipe)
+
+
+def test_a_margin_cannot_choose_the_best_step_if_one_label_is_not_held_out(recipe):
+    recipe = with_feedback(recipe, "thumbs")
+    recipe["train"] |= {"load_best_model_at_end": True, "metric_for_best_model": "eval_rewards/margins"}
+    prepare(load_recipe(recipe), {})
+    tiny.write_jsonl(Path(recipe["data"]["eval"]), tiny.THUMBS[6:8])
+    with pytest.raises(InputError, match="no bad answer is held out"):
+        prepare(load_recipe(recipe), {})
