@@ -16,6 +16,7 @@ from lmbase.data.messages import Text
 from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Answer, Row
 from lmbase.data.templates import Template
+from lmbase.scoring.scorer import Scorer
 from tests import tiny
 from tests.test_align.test_bpo import COMMON, lora
 from tests.tiny import PAIRS, GradientSpy, distance, make_tokenizer
@@ -92,6 +93,7 @@ def test_it_gives_trls_losses_gradients_and_metrics(model_folder, adapter, loss)
         {"token_budget": 60, "packing": "padded"},
         {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4},
         {"precomputes": True},
+        {"stability_groups": 2},
     ],
 )
 def test_the_gradient_does_not_depend_on_how_a_step_is_cut(model_folder, cut):
@@ -99,6 +101,22 @@ def test_the_gradient_does_not_depend_on_how_a_step_is_cut(model_folder, cut):
     whole, logs = trained(model_folder, {}, **step)
     assert max(entry["kl"] for entry in logs) > 0.1
     assert max(map(distance, trained(model_folder, {}, **step | cut)[0], whole)) < 1e-4
+
+
+@pytest.mark.parametrize("with_gradients", [False, True], ids=["baseline", "loss"])
+def test_running_out_of_memory_in_either_pass_leaves_the_gradient(model_folder, monkeypatch, with_gradients):
+    whole, score, failed = trained(model_folder, {})[0], Scorer.__call__, []
+
+    def fail_once(scorer, sequences, *args, **kwargs):
+        has_moved = any(weight.any() for name, weight in scorer.named_parameters() if "lora_B" in name)
+        if has_moved and torch.is_grad_enabled() == with_gradients and not failed:
+            failed.append(sequences)
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return score(scorer, sequences, *args, **kwargs)
+
+    monkeypatch.setattr(Scorer, "__call__", fail_once)
+    assert max(map(distance, trained(model_folder, {})[0], whole)) < 1e-4
+    assert failed
 
 
 def test_a_pair_in_one_row_counts_as_its_two_answers(model_folder):

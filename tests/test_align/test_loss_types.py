@@ -140,6 +140,11 @@ def test_the_least_loss_is_the_lowest_on_a_grid_of_rewards(options):
     assert lowest < -10 if least is None else least - 1e-9 <= lowest < least + 0.01
 
 
+def test_a_script_and_a_recipe_have_the_same_defaults():
+    """A run passes only the settings that differ from its recipe's defaults, and some of the others are TRL's."""
+    assert BPOConfig(use_cpu=True).loss_config() == LossConfig()
+
+
 def test_three_losses_do_not_begin_by_contrasting_a_pair():
     # DiscoPOP's slope at a margin of 0 is (1 - log 2) / (4 tau) - 3/4, which is positive at its default tau.
     odd = {own["loss_type"] for own in EACH if not contrasts_at_start(LossConfig(**own))}
