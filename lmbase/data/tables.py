@@ -144,8 +144,9 @@ class TableSchema:
             raise RowError("the row has images, and Trimtab trains on text only")
         row = layouts.with_turns_parsed(row)
         row = first_release.as_read(row, layout) if self.as_first_release else row
-        if label is not None:
-            example = replace(with_turn_flags(layouts.last_answer(row, layout)), labels=(label,))
+        if schema.labels and label is not None:
+            example = replace(layouts.last_answer(row, layout), labels=(label,))
+            example = with_turn_flags(schema.labels.at_rated_turn(example))
         elif self.kind == RANKINGS:
             ranking = layout.rank(row) if layout.rank else replace(layout.convert(row), ranks=(0, 1))
             example = with_turn_flags(ranking)

@@ -149,6 +149,56 @@ def test_a_label_never_moves_to_an_earlier_answer(flag):
     assert [note.line for note in found.dropped] == [2]
 
 
+def rated_chat(first, last):
+    return [CHAT[0], CHAT[1] | first, CHAT[2], CHAT[3] | last]
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "settings"),
+    [
+        ({"rating": "up"}, {"rating": "down"}, {}),
+        ({"Rating": 5}, {"Rating": 2}, {"threshold": 4}),
+        ({"feedback": {"rating": "👍"}}, {"feedback": {"rating": "👎"}}, {}),
+        ({"liked": True, "disliked": False}, {"liked": False, "disliked": True}, {}),
+        ({"went_well": 1}, {"went_well": 0}, {"columns": {"label": "messages.went_well"}}),
+    ],
+)
+@pytest.mark.parametrize(
+    "as_row",
+    [
+        lambda chat: {"messages": chat},
+        lambda chat: {"conversations": json.dumps(chat)},
+        lambda chat: {"prompt": chat[:3], "completion": chat[3:]},
+    ],
+)
+def test_a_label_on_a_message_is_that_of_a_row_that_ends_there(good, bad, settings, as_row):
+    chats = [rated_chat({}, bad), rated_chat(bad, {}), rated_chat(bad, good), rated_chat({}, {})]
+    found = report(list(map(as_row, chats)), **settings)
+    twins = [{"messages": CHAT[:end], "label": label} for end, label in ((4, False), (2, False), (4, True))]
+    assert fingerprint(found.rows) == fingerprint(report(twins).rows)
+    assert ([note.line for note in found.dropped], found.unread) == ([4], [])
+    later, earlier = found.as_json()["remarks"]
+    assert (later["line"], "turns after" in later["reason"]) == (2, True)
+    assert (earlier["line"], "an earlier one" in earlier["reason"]) == (3, True)
+
+
+def test_a_bad_answer_is_kept_if_its_message_repeats_the_rows_label():
+    found = report([{"messages": rated_chat({"rating": 3}, {"rating": "down"}), "label": False}])
+    assert labels(found.rows) == [False]
+    assert "to read `messages.rating` instead" in found.schema.doubts[0]
+
+
+def test_an_answer_that_is_json_holds_no_label():
+    chats = [[CHAT[0], turn("assistant", json.dumps({"rating": own})) | {"id": 1}] for own in ("up", "down")]
+    with pytest.raises(InputError, match="has no labels"):
+        report([{"messages": chat} for chat in chats])
+
+
+def test_a_field_for_each_thumb_may_be_inside_an_object():
+    thumbs = [{"thumbs_up": up, "thumbs_down": down} for up, down in ((1, 0), (0, 0), (0, 1))]
+    assert labels(report(rows_with(thumbs, "feedback")).rows) == [True, False]
+
+
 def test_a_pair_is_a_good_and_a_bad_answer_with_the_tokens_that_bpo_gets():
     unpaired, paired = report(PAIRS).rows, report(PAIRS, kind=PREFERENCES).rows
     assert labels(unpaired) == [True, False] * len(PAIRS)
@@ -168,6 +218,7 @@ def test_each_file_of_a_source_has_labels_of_its_own_kind():
 
 
 CLASSES = [{"prompt": "tea", "completion": word, "label": word} for word in ("positive", "negative")]
+ON_TURNS = [{"messages": rated_chat({}, {"rating": thumb})} for thumb in ("up", "down")]
 
 
 @pytest.mark.parametrize(
@@ -175,6 +226,12 @@ CLASSES = [{"prompt": "tea", "completion": word, "label": word} for word in ("po
     [
         (rows_with(["a", "b"], "topic"), {}, "has no labels .* 'topic'. Name the field .*label: FIELD`"),
         (rows_with([True, False], "went_well"), {}, "has no labels .*`data.columns.label: went_well`"),
+        (rows_with([5, 2], "Stars (1-5)"), {}, r"`data.columns.label: stars \(1-5\)`"),
+        (rows_with(["positive", "neutral", "negative"], "mood"), {}, "`data.columns.label: mood`"),
+        (rows_with([{"name": "a", "value": 1}], "feedback"), {}, "`data.columns.label: feedback.value`"),
+        (ON_TURNS, {"columns": {"label": "rating"}}, "Did you mean `messages.rating`"),
+        (ON_TURNS, {"kind": PREFERENCES}, "a label in `messages.rating`, so they suit `task: kto`"),
+        ([{"messages": rated_chat({"rating": "meh"}, {"rating": "up"})}], {}, "`messages.rating` is 'meh'"),
         (rows_with(["", None]), {}, "`label` is blank in every row"),
         (rows_with([1, 0], "thumbs"), {"columns": {"label": "thumb"}}, "names 'thumb'.*Did you mean `thumbs`"),
         ([{"text": "tea", "label": True}], {}, r"needs prompt \+ completion \+ label"),

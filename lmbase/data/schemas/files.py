@@ -61,7 +61,7 @@ class FileSchema:
         self._mapped = list(map(self.fields, self._rows))
         self.labels: FileLabels | None = None
         if label or (needs_labels and not self.has_pairs()):
-            self.labels = FileLabels(name, chain(records, rows), label, self.fields.taken, threshold)
+            self.labels = FileLabels(name, chain(records, rows), label, self.fields.taken, threshold, self.fields)
 
     def _best_fit(self, options: Sequence[Layout]) -> Layout | None:
         """The layout that fits the most rows. For each row, a layout that uses all the `columns` is preferred."""

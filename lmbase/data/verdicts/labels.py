@@ -1,15 +1,17 @@
 """The labels of `task: kto`: which field of a file holds them, and whether each means good or bad.
 
 Every row is looked at, and not only the first ones. In a log, few answers are rated, and a single -1 far down
-changes what the zeros before it mean.
+changes what the zeros before it mean. A key of the assistant's messages is a field too: `messages.rating`.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from lmbase.data.messages import Chat, Example
 from lmbase.data.records import Fields, Record, field_key
 from lmbase.data.verdicts import spellings
 from lmbase.data.verdicts.spellings import UnreadableVerdict, as_number, field_name, meaning, spelling
+from lmbase.data.verdicts.turns import notes_in, notes_on
 from lmbase.errors import InputError, LeftOut, quoted, suggest
 
 _RATING, _UNKNOWN = "<rating>", "<unknown>"  # stand for any number but -1, 0 and 1, and for any unknown word
@@ -17,6 +19,9 @@ _SIGNS = {"-1": -1, "0": 0, "1": 1}
 _OWN_NAMES = ("label", "kto_tag")
 _OPPOSITES = {name: name.replace("up", "down") for name in ("thumbs_up", "thumbsup", "thumbs up", "upvoted")}
 _OPPOSITES |= {"like": "dislike", "liked": "disliked", "helpful": "unhelpful", "good": "bad"}
+_TURNS = "messages"
+_LATER = "the turns after its last rated answer are left out"
+_EARLIER = "only its last rated answer is used (to use an earlier one too, add a row that ends with it)"
 
 
 class _Seen(NamedTuple):
@@ -38,10 +43,13 @@ class FileLabels:
         named: str,
         taken: Collection[str],
         threshold: float | None,
+        mapping: Callable[[Fields], Fields],
     ) -> None:
         """`named` is `data.columns.label`, or empty. `taken` are all the fields that `data.columns` names."""
         self._file, self.named, self._taken, self._threshold = file, named, set(taken), threshold
+        self._mapping = mapping
         self._fields: dict[str, Values] = {}
+        self._on_turns: set[str] = set()
         self._opposites: dict[str, str] = {}
         self._likely: str | None = None
         for record in records:
@@ -51,18 +59,33 @@ class FileLabels:
         self.doubts: list[str] = []
 
     def _possible_labels(self, raw: Fields) -> Iterator[tuple[str, Any]]:
-        row = {field_key(str(name)): value for name, value in raw.items()}
+        yield from self._among(raw, "")
+        for notes in notes_in(self._mapping(raw)):
+            for name, value in self._among(notes, f"{_TURNS}."):
+                self._on_turns.add(name)
+                yield name, value
+
+    def _among(self, fields: Fields, prefix: str) -> Iterator[tuple[str, Any]]:
+        row, named = self._with_thumbs_joined(fields, prefix), field_key(self.named)
+        if not named:
+            own = spellings.filled({name: row[name] for name in row if prefix + name not in self._taken}, prefix)
+            yield from ((name, value) for name, value in own if not spellings.is_guess(name))
+        elif not named.startswith(prefix):
+            return
+        elif (inner := named.removeprefix(prefix)) in row:
+            yield from () if spellings.is_blank(row[inner]) else [(named, row[inner])]
+        elif (outer := inner.partition(".")[0]) in row:
+            yield from (found for found in spellings.filled({outer: row[outer]}, prefix) if found[0] == named)
+
+    def _with_thumbs_joined(self, fields: Fields, prefix: str) -> Fields:
+        row = {field_key(str(name)): value for name, value in fields.items()}
         for name in _OPPOSITES.keys() & row.keys():
-            if (other := _OPPOSITES[name]) in row and other not in self._taken:
-                row[name], self._opposites[name] = _either(row[name], row.pop(other)), other
-        if not self.named:
-            own = spellings.filled({name: value for name, value in row.items() if name not in self._taken})
-            yield from ((field_key(name), value) for name, value in own if not spellings.is_guess(name))
-        elif (named := field_key(self.named)) in row:
-            yield from () if spellings.is_blank(row[named]) else [(named, row[named])]
-        elif (outer := named.partition(".")[0]) in row:
-            own = spellings.filled({outer: row[outer]})
-            yield from ((named, value) for name, value in own if field_key(name) == named)
+            if (other := _OPPOSITES[name]) in row and prefix + other not in self._taken:
+                row[name], self._opposites[prefix + name] = _either(row[name], row.pop(other)), prefix + other
+        for name, value in row.items() if prefix.count(".") < 2 else ():
+            if inner := spellings.as_object(value):
+                row[name] = self._with_thumbs_joined(inner, f"{prefix}{name}.")
+        return row
 
     def choose_field(self, first_rows: Sequence[Fields]) -> None:
         """Then checks all its values."""
@@ -139,12 +162,28 @@ class FileLabels:
 
     def of(self, raw: Fields) -> bool:
         """Whether the row's answer is good."""
-        for name, value in self._possible_labels(raw):
-            if name == self.field:
-                return self._is_good(name, value)
+        return self._last(self._possible_labels(raw))
+
+    def _last(self, possible: Iterable[tuple[str, Any]]) -> bool:
+        if self.field and (values := [value for name, value in possible if name == self.field]):
+            return self._is_good(self.field, values[-1])
         raise LeftOut(
             f"it is unrated: `{self.field}` says neither good nor bad" if self.field else "its file has no labels"
         )
+
+    def at_rated_turn(self, example: Example) -> Example:
+        """Where the labels are on messages, the conversation ends with the last one that has a label."""
+        if self.field not in self._on_turns or not isinstance(example, Chat):
+            return example
+        turns = example.prompt + example.answers[0]
+        found = [dict(self._among(notes_on(message), f"{_TURNS}.")) for message in turns]
+        label = self._last(both for own in found for both in own.items())
+        *earlier, last = (at for at, own in enumerate(found) if self.field in own)
+        keys = {name.split(".")[1] for name in self.read}
+        turns = [{key: value for key, value in message.items() if key not in keys} for message in turns]
+        start = min(last, len(example.prompt))
+        remarks = (_EARLIER,) * bool(earlier) + (_LATER,) * (last + 1 < len(turns))
+        return Chat(turns[:start], (turns[start : last + 1],), labels=(label,), remarks=remarks)
 
     def _is_good(self, name: str, value: Any) -> bool:
         if self._threshold is not None and (rating := as_number(value)) is not None:
@@ -156,6 +195,11 @@ class FileLabels:
                 "true, or name the other in `data.columns.ignore`."
             )
         other = "" if self.named else " If the labels are in another field, name it in `data.columns.label`."
+        for inner, own in spellings.filled(spellings.as_object(value) or {}, f"{name}."):
+            if _kind_of(own) != _UNKNOWN:
+                raise UnreadableVerdict(
+                    f"{said}. Name the key that holds the label, as in `data.columns.label: {inner}`."
+                )
         if kind == _RATING:
             raise UnreadableVerdict(
                 f"{said}, which is neither good nor bad. If these are ratings, set `data.label_threshold` to the "
@@ -175,7 +219,7 @@ class FileLabels:
         if self.named and field_key(self.named) not in map(field_key, fields):
             return InputError(
                 f"`data.columns` names {self.named!r}, but the fields of {source} are: {listed}."
-                + suggest(self.named, fields)
+                + (suggest(self.named, fields) or f" Did you mean `{self._likely}`?" * bool(self._likely))
             )
         blank = self.named or next((name for name in fields if not spellings.is_guess(name)), None)
         found = f"`{blank}` is blank in every row that was read" if blank else f"Its fields are: {listed}"
@@ -190,12 +234,17 @@ def likely_label(rows: Sequence[Fields]) -> str | None:
     """For advice: a field that looks like labels or ratings, whatever its name."""
     fields: dict[str, list[Any]] = {}
     for row in rows:
-        for name, value in spellings.filled(row):
-            fields.setdefault(name, []).append(value)
+        for own in (row, *({_TURNS: notes} for notes in notes_in(row))):
+            for name, value in spellings.filled(own):
+                fields.setdefault(name, []).append(value)
     for name, values in fields.items():
         kinds = set(map(_kind_of, values))
         is_two_valued = set(map(meaning, values)) == {True, False}
         if is_two_valued or (kinds != {_UNKNOWN} and spellings.is_verdict(name, values)):
+            return name
+    for name, values in fields.items():  # such as `Stars (1-5)`, or a `sentiment` that may also be neutral
+        is_rating = _UNKNOWN not in map(_kind_of, values) and not all(map(spellings.is_guess, name.split()))
+        if is_rating or {True, False} <= {meaning(value) for value in values if as_number(value) is None}:
             return name
     return None
 

@@ -115,7 +115,7 @@ def field_name(path: str) -> FieldName:
 def filled(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """The fields that are not blank. Those inside an object such as `metadata` get dotted names."""
     for name, value in fields.items():
-        path, inner = f"{prefix}{name}", _as_object(value)
+        path, inner = f"{prefix}{name}", as_object(value)
         if inner is None or path.count(".") + 1 >= _DEEPEST:
             if not is_blank(value):
                 yield path, value
@@ -130,7 +130,7 @@ def is_blank(value: Any) -> bool:
     return not value if isinstance(value, dict | list) else str(value).strip().casefold() in _BLANKS
 
 
-def _as_object(value: Any) -> dict[str, Any] | None:
+def as_object(value: Any) -> dict[str, Any] | None:
     """In a spreadsheet, an object is JSON text."""
     if isinstance(value, str) and value.startswith("{"):
         with suppress(ValueError, RecursionError):

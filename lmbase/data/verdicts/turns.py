@@ -1,11 +1,15 @@
 """Applies what each assistant turn says about its own loss."""
 
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from lmbase.data.layouts import conversation
-from lmbase.data.messages import LOSS_SPANS, THINKING, TRAIN_DETAIL, Chat, Example, Message
+from lmbase.data.layouts import conversation, with_turns_parsed
+from lmbase.data.messages import LOSS_SPANS, ROLES, THINKING, TRAIN_DETAIL, Chat, Example, Message, structure
+from lmbase.data.records import Fields, field_key
 from lmbase.data.verdicts.spellings import (
     UnreadableVerdict,
     filled,
@@ -23,15 +27,34 @@ _TURN_FLAGS = dict.fromkeys(("masked", "no_loss", "ignore_loss"), False) | dict.
 )
 _LIKE_A_FLAG = re.compile(r"(^|[\W_])(train|loss|learn|mask|ignore)")
 _CONTENT = ("role", "content", "weight", "tool_calls", THINKING, TRAIN_DETAIL)
+_RAW_CONTENT = {*_CONTENT, "from", "value", "function_call", "thinking", "reasoning"}
+
+
+def notes_on(message: Message) -> Fields:
+    """The keys of an assistant's message that are not part of what it says, such as its `rating`."""
+    own = {field_key(str(key)): value for key, value in message.items()} if len(message) > 2 else {}
+    is_answer = ROLES.get(field_key(str(own.get("role") or own.get("from")))) == "assistant"
+    return {key: value for key, value in own.items() if key not in _RAW_CONTENT} if is_answer else {}
+
+
+def notes_in(row: Fields) -> Iterator[Fields]:
+    """Those of each answer in the row's conversation. A malformed row is dropped later, with its reason."""
+    with suppress(RowError):
+        row = with_turns_parsed(row)
+        for name in ("prompt", "messages", "completion", "output"):
+            value = structure(row, name, list) if name == "messages" else row.get(name)
+            messages = value if isinstance(value, list) else [value]
+            yield from filter(None, (notes_on(message) for message in messages if isinstance(message, dict)))
 
 
 def with_turn_flags(example: Example) -> Example:
-    """A turn that gets no loss stays in the context."""
+    """A turn that gets no loss stays in the context. Where answers have labels, a bad one still gets a loss."""
     if not isinstance(example, Chat):
         return example
     if all(len(message) == 2 for turns in (example.prompt, *example.answers) for message in turns):
         return example
-    prompt, *answers = ([_flagged(message) for message in turns] for turns in (example.prompt, *example.answers))
+    flagged = partial(_flagged, reads_verdicts=not example.labels)
+    prompt, *answers = (list(map(flagged, turns)) for turns in (example.prompt, *example.answers))
     if len(answers) > 1 and any(LOSS_SPANS in message for answer in answers for message in answer):
         raise RowError("only part of an answer is marked for training, but a pair compares whole answers")
     if example.learn_history:
@@ -41,7 +64,7 @@ def with_turn_flags(example: Example) -> Example:
     return replace(example, prompt=prompt, answers=tuple(answers))
 
 
-def _flagged(message: Message) -> Message:
+def _flagged(message: Message, *, reads_verdicts: bool) -> Message:
     if message["role"] != "assistant" or len(message) == 2:
         return message
     fix = "If this key of a message means something else, rename it."
@@ -49,10 +72,10 @@ def _flagged(message: Message) -> Message:
     for key in _TURN_FLAGS.keys() & message.keys():
         learned.append(is_good(key, message.pop(key), fix) == _TURN_FLAGS[key])
     for key, value in filled({key: value for key, value in message.items() if key not in _CONTENT}):
-        if is_verdict(key, [value]) and not is_guess(key):
+        if reads_verdicts and is_verdict(key, [value]) and not is_guess(key):
             learned.append(is_good(key, value, fix))
             message.pop(key, None)
-        elif _may_be_flag(key, value):
+        elif _may_be_flag(key, value) or (reads_verdicts and is_verdict(key, [value]) and may_be_bad(key, value)):
             # Some programs set `mask` on the turns to train on, and some on the others.
             raise UnreadableVerdict(
                 f"a message has `{key}` set to {quoted(value, 40)}, and Trimtab cannot tell whether that means "
@@ -66,9 +89,7 @@ def _flagged(message: Message) -> Message:
 
 
 def _may_be_flag(key: str, value: Any) -> bool:
-    if key == "mask" or (_LIKE_A_FLAG.search(key) and meaning(value) is not None):
-        return True
-    return is_verdict(key, [value]) and may_be_bad(key, value)
+    return key == "mask" or bool(_LIKE_A_FLAG.search(key) and meaning(value) is not None)
 
 
 def _spans(detail: Any, length: int) -> list[tuple[int, int]]:
