@@ -14,7 +14,7 @@ _MEANT = {
     **{name: f" It is a `divergence`: write `loss: {{divergence: {name}}}`." for name in DIVERGENCES},
     "dpo": " DPO's loss is `sigmoid`.",
     "simpo": " For SimPO, write `loss: {loss_type: sigmoid, ratio: simpo, beta: 2}`.",
-    **dict.fromkeys(("kto", "kto_pair"), " KTO is a task: write `task: kto`."),
+    **dict.fromkeys(("kto", "kto_pair", "apo_zero_unpaired"), " KTO is a task: write `task: kto`."),
 }
 
 

@@ -7,12 +7,13 @@ To add a layout, write its conversion function and add an entry to `LAYOUTS`.
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from lmbase.data import messages
 from lmbase.data.candidates.ratings import RATINGS, Ratings, is_rated, ratings_of
-from lmbase.data.candidates.selection import ONLY_TWO, Selection, best_and_worst, whole_ranking
+from lmbase.data.candidates.selection import ONLY_TWO, Selection, best_and_worst
 from lmbase.data.messages import MAX_TURNS, Chat, Example, Text, Turns, is_learned, structure, to_turns, turn
 from lmbase.data.records import Fields
 from lmbase.data.rows import COMPLETIONS, PREFERENCES, PROMPTS, DataKind
@@ -48,7 +49,7 @@ class Layout(NamedTuple):
     kind: DataKind
     takes: tuple[str, ...] = ()  # the optional fields, besides `CONTEXT`
     test: Callable[[Fields], bool] = lambda row: True
-    rank: Callable[[Fields], Example] | None = None  # converts a row with all its candidates
+    selected: Callable[[Fields, Select], Example] | None = None  # converts a row with any of its candidates
 
     def fits(self, row: Fields) -> bool:
         return all(name in row for name in self.needs) and self.test(row)
@@ -169,15 +170,15 @@ def _outputs(row: Fields) -> list[Any]:
 def _first_and_last_output(row: Fields) -> Example:
     outputs = _outputs(row)
     if any(name in row for name in RATINGS):
-        return _rated(_alpaca, best_and_worst)({**row, "candidates": outputs})
+        return _rated(_alpaca, {**row, "candidates": outputs})
     example = _alpaca({**row, "chosen": outputs[0], "rejected": outputs[-1]}, *_PAIR)
     return replace(example, remarks=(ONLY_TWO,) * (len(outputs) > 2))
 
 
-def _all_outputs(row: Fields) -> Example:
+def _selected_outputs(row: Fields, select: Select) -> Example:
     outputs = _outputs(row)
     order = {} if any(name in row for name in RATINGS) else {"ranks": list(range(len(outputs)))}
-    return _rated(_alpaca, whole_ranking)({**row, **order, "candidates": outputs})
+    return _rated(_alpaca, {**row, **order, "candidates": outputs}, select)
 
 
 def _of(convert: Callable[..., Example], *names: str) -> Callable[[Fields], Example]:
@@ -185,22 +186,19 @@ def _of(convert: Callable[..., Example], *names: str) -> Callable[[Fields], Exam
     return lambda row: convert(row, *names)
 
 
-def _rated(convert: Callable[..., Example], select: Select) -> Callable[[Fields], Example]:
-    def convert_selected(row: Fields) -> Example:
-        candidates = structure(row, "candidates", list)
-        if len(candidates) < 2:
-            raise RowError("it has fewer than two candidates")
-        answers, scores, ranks, remarks = select(candidates, ratings_of(row, candidates))
-        names = [f"candidates[{at}]" for at in range(len(answers))] if ranks else _PAIR
-        example = convert({**row, **dict(zip(names, answers, strict=True))}, *names)
-        return replace(example, scores=scores, ranks=ranks, remarks=remarks)
-
-    return convert_selected
+def _rated(convert: Callable[..., Example], row: Fields, select: Select = best_and_worst) -> Example:
+    candidates = structure(row, "candidates", list)
+    if len(candidates) < 2:
+        raise RowError("it has fewer than two candidates")
+    answers, scores, ranks, remarks, labels = select(candidates, ratings_of(row, candidates))
+    names = [f"candidates[{at}]" for at in range(len(answers))] if ranks or labels else _PAIR
+    example = convert({**row, **dict(zip(names, answers, strict=True))}, *names)
+    return replace(example, scores=scores, ranks=ranks, remarks=remarks, labels=labels)
 
 
 def _with_candidates(name: str, prompt: str, convert: Callable[..., Example], takes: tuple[str, ...]) -> Layout:
-    pair, ranking = (_rated(convert, select) for select in (best_and_worst, whole_ranking))
-    return Layout(name, (prompt, "candidates"), pair, PREFERENCES, takes, is_rated, ranking)
+    rated = partial(_rated, convert)
+    return Layout(name, (prompt, "candidates"), rated, PREFERENCES, takes, is_rated, rated)
 
 
 def _unanswered(convert: Callable[..., Example]) -> Callable[[Fields], Example]:
@@ -232,7 +230,7 @@ LAYOUTS = (
         PREFERENCES,
         _RANKED,
         _is_ranked,
-        _all_outputs,
+        _selected_outputs,
     ),
     Layout("Alpaca", ("instruction", "output"), _of(_alpaca, "output"), COMPLETIONS, (*_ALPACA, "thinking")),
     Layout("explicit-prompt pairs", ("prompt", *_PAIR), _of(_explicit, *_PAIR), PREFERENCES),

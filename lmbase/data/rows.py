@@ -21,7 +21,7 @@ class DataKind(NamedTuple):
 PROMPTS = DataKind("prompts", ())
 COMPLETIONS = DataKind("completions", ("answer",))
 PREFERENCES = DataKind("preference pairs", ("chosen", "rejected"))
-# Every answer has a `label`. A row has one answer, or two if it was a pair: the chosen one is good, the other bad.
+# Every answer has a `label`. A row has one answer, unless it was a pair or had candidates. Good ones come first.
 LABELLED = DataKind("labelled completions", ("answer",))
 # Two or more answers, best first, that do not all tie. Each has a `rank`, and all or none of them have a `score`.
 RANKINGS = DataKind("ranked candidates", ())

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any, Self
 
 from lmbase.data import first_release, layouts
-from lmbase.data.candidates.ratings import UnreadableRating
+from lmbase.data.candidates.ratings import UnreadableRating, has_scores
+from lmbase.data.candidates.selection import ONLY_TWO, ONLY_TWO_LABELS, by_threshold, whole_ranking
 from lmbase.data.config import Columns, Source
 from lmbase.data.messages import Example, single_answer
 from lmbase.data.records import Fields, Record, where
@@ -96,12 +98,17 @@ class TableSchema:
 
     @property
     def uses_threshold(self) -> bool:
-        return any(labels.uses_threshold for labels in self._labels)
+        return bool(self._score_thresholds) or any(labels.uses_threshold for labels in self._labels)
+
+    @property
+    def _score_thresholds(self) -> list[float]:
+        return [own for schema in self._schemas.values() if (own := schema.score_threshold) is not None]
 
     @property
     def label_fields(self) -> list[str]:
         """Where the labels come from, for messages."""
-        return list(dict.fromkeys(labels.description for labels in self._labels if labels.field))
+        scores = [f"the candidates' scores (good from {own:g} up)" for own in self._score_thresholds]
+        return list(dict.fromkeys([labels.description for labels in self._labels if labels.field] + scores))
 
     @property
     def identity(self) -> list[Any]:
@@ -111,9 +118,11 @@ class TableSchema:
     @property
     def layout(self) -> str:
         """The names of the files' layouts, for messages."""
-        used = (schema.layout for schema in self._schemas.values())
         use = {COMPLETIONS: ", chosen side", LABELLED: ", as a good and a bad answer"}.get(self.kind, "")
-        names = (layout.name + use * (layout.kind == PREFERENCES) for layout in used)
+        names = (
+            schema.layout.name + use * (schema.layout.kind == PREFERENCES and schema.score_threshold is None)
+            for schema in self._schemas.values()
+        )
         return "; ".join(dict.fromkeys(names))
 
     def has_answer(self, record: Record) -> bool:
@@ -129,7 +138,7 @@ class TableSchema:
         except UnreadableVerdict as error:
             raise InputError(f"{self.source}, {where(record)}: {error}") from None
         except UnreadableRating as error:
-            if self.kind != RANKINGS:
+            if self.kind != RANKINGS and schema.score_threshold is None:
                 raise
             raise InputError(f"{self.source}, {where(record)}: {error}. {error.fix}") from None
 
@@ -148,12 +157,17 @@ class TableSchema:
             example = replace(layouts.last_answer(row, layout), labels=(label,))
             example = with_turn_flags(schema.labels.at_rated_turn(example))
         elif self.kind == RANKINGS:
-            ranking = layout.rank(row) if layout.rank else replace(layout.convert(row), ranks=(0, 1))
-            example = with_turn_flags(ranking)
+            example = layout.selected(row, whole_ranking) if layout.selected else layout.convert(row)
+            example = with_turn_flags(replace(example, ranks=example.ranks or (0, 1)))
+        elif layout.selected and schema.score_threshold is not None and has_scores(row):
+            example = with_turn_flags(
+                layout.selected(row, partial(by_threshold, threshold=schema.score_threshold))
+            )
         else:
             example = self._judged(row, schema) if reads_verdicts else layout.convert(row)
-        if layout.kind == PREFERENCES and self.kind == LABELLED:
-            example = replace(example, labels=(True, False), scores=())
+        if layout.kind == PREFERENCES and self.kind == LABELLED and not example.labels:
+            remarks = tuple(ONLY_TWO_LABELS if remark == ONLY_TWO else remark for remark in example.remarks)
+            example = replace(example, labels=(True, False), scores=(), remarks=remarks)
         elif layout.kind == PREFERENCES and self.kind == COMPLETIONS:
             example = replace(single_answer(example, 0), remarks=())
         return layouts.with_context(example, row, layout)

@@ -30,6 +30,7 @@ def new_result(place: Placed, example: Example, kind: DataKind, *, has_answer: b
         names = ["expected" if is_good else "rejected" for is_good in example.labels]
         ratings = {"labels": list(example.labels)}
     texts = dict(zip(names, answers, strict=False)) if has_answer else {}
+    texts |= {"expected": answers[0]} if "expected" in texts else {}  # the best of several good ones
     keys = {"id": identity(example), "topic": prompt_key_of(example)}
     return {**keys, **place_of(place), "prompt": prompt, **texts, **ratings, "model": {}}
 
@@ -41,8 +42,10 @@ def by_row(rows: Sequence[Row], values: Sequence["Tensor"]) -> Iterator[list["Te
 
 
 def ordered_pairs(row: Row) -> list[tuple[int, int]]:
-    """The positions of every two answers of which the first is better. Without ranks, the earlier one is."""
+    """The positions of every two answers of which the first is better. In a plain pair, the earlier one is."""
     ranks = [at if answer.rank is None else answer.rank for at, answer in enumerate(row.answers)]
+    if row.answers[0].label is not None:
+        ranks = [int(not answer.label) for answer in row.answers]
     return [(i, j) for i, j in permutations(range(len(ranks)), 2) if ranks[i] < ranks[j]]
 
 
@@ -57,7 +60,7 @@ def likelihood(
     """From the token log-probabilities of each of the row's sequences. The loss is that of its good answers."""
     if kind == LABELLED:
         terms = _of_labels(row, logps, reference)
-        return terms | (_of_pairs(row, logps, reference) if len(row.answers) > 1 else {})
+        return terms | (_of_pairs(row, logps, reference) if ordered_pairs(row) else {})
     if kind in (PREFERENCES, RANKINGS):
         return _loss(logps[:1]) | _of_pairs(row, logps, reference)
     return _loss(logps)

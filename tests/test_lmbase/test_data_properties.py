@@ -193,7 +193,7 @@ def test_a_row_of_any_fields_is_kept_or_dropped_and_leaves_its_neighbours_alone(
 def test_so_is_a_labelled_or_ranked_row_unless_the_run_stops_and_names_it(layout, data):
     usual = {name: USUAL.get(name, name) for name in layout.needs + ("scores",) * ("candidates" in layout.needs)}
     usual |= {"label": False} if layout.kind == COMPLETIONS else {}
-    usual |= {"output": ["tea", "rain"]} if layout.rank and "output" in usual else {}
+    usual |= {"output": ["tea", "rain"]} if layout.selected and "output" in usual else {}
     usual |= {"messages": [ASKED, ANSWER]} if layout.needs in (("messages",), ("messages", "rejected")) else {}
     names = st.sampled_from([*usual, *layout.takes])
     strange = usual | data.draw(st.dictionaries(names, values, min_size=1, max_size=2))

@@ -18,7 +18,7 @@ from lmbase.data.tables import Table
 from lmbase.data.templates import Template
 from lmbase.errors import InputError
 from tests.test_lmbase.test_rendering import TOKENIZER, shown
-from tests.tiny import PAIRS, write_jsonl
+from tests.tiny import PAIRS, RATED, write_jsonl
 
 TEMPLATE = Template(TOKENIZER)
 CHAT = [turn("user", "tea"), turn("assistant", "rain"), turn("user", "maps"), turn("assistant", "cats")]
@@ -205,6 +205,28 @@ def test_a_pair_is_a_good_and_a_bad_answer_with_the_tokens_that_bpo_gets():
     assert [list(map(shown, row.sequences)) for row in unpaired] == [list(map(shown, r.sequences)) for r in paired]
 
 
+def test_a_threshold_labels_every_candidate_by_its_score():
+    scores = [[2, 5, 4], [5, 5, 5], [1, None, 3], [False, True, False]]
+    rows = [{"prompt": "tea", "candidates": ["rain", "cats", "maps"], "scores": own} for own in scores]
+    found = splits(rows, label_threshold=4)
+    said = [{shown(a.sequences[0]).split("[")[1][:4]: a.label for a in row.answers} for row in found.train]
+    assert said == [
+        {"cats": True, "maps": True, "rain": False},
+        {"rain": True, "cats": True, "maps": True},
+        {"maps": False, "rain": False},
+        {"cats": True, "rain": False, "maps": False},
+    ]
+    assert found.as_json()["train"]["labels"]["fields"] == ["the candidates' scores (good from 4 up)"]
+    assert labels(splits(rows, label_threshold=3).train).count(True) == 7
+    with pytest.raises(InputError, match="line 2: a score is 'high'"):
+        report([rows[0], rows[0] | {"scores": [1, "high", 2]}], threshold=4)
+
+
+def test_without_a_threshold_the_middle_candidates_are_counted():
+    [remark] = report(RATED).as_json()["remarks"]
+    assert (remark["rows"], "`data.label_threshold`" in remark["reason"]) == (len(RATED), True)
+
+
 def test_each_file_of_a_source_has_labels_of_its_own_kind():
     Path("logs").mkdir()
     files = rows_with([5, 2], "stars"), rows_with(["down"], "thumb"), PAIRS[:1], rows_with([None])
@@ -248,6 +270,7 @@ ON_TURNS = [{"messages": rated_chat({}, {"rating": thumb})} for thumb in ("up", 
         (rows_with([1, 0]), {"label_threshold": 4}, "no number above 1"),
         (rows_with([1, 0]), {"label_threshold": 0.5}, "`data.label_threshold` has no effect"),
         (rows_with(["up", "down"]), {"label_threshold": 4}, "`data.label_threshold` has no effect"),
+        ([{"prompt": "a", "candidates": ["b", "c"], "ranks": [1, 2]}], {"label_threshold": 2}, "has no effect"),
         (PAIRS, {"label_threshold": 4}, "`data.label_threshold` has no effect"),
         (PAIRS, {"label_threshold": 4, "kind": PREFERENCES}, "no effect, because only `task: kto`"),
         (

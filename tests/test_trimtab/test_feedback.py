@@ -154,6 +154,25 @@ def test_kto_is_compared_with_sft_on_the_good_answers_that_both_held_out(runs, m
     assert any(sentence.startswith("5 rows are left out") for sentence in found["verdicts"])
 
 
+def test_the_unrated_rows_that_only_sft_read_do_not_stop_a_comparison(runs, model_folder):
+    rows = [{"prompt": r["prompt"], "completion": r["completion"], "label": r["stars"] > 3} for r in THUMBS]
+    unrated = [rows[-1] | {"completion": "Ask the cats.", "label": None}]
+    found = compare([trained(model_folder, "sft", "sft", rows[:9], rows[27:] + unrated).path, runs["kto"].path])
+    assert found["rows"] == 6
+
+
+def test_candidates_with_the_same_label_are_not_a_pair(model_folder):
+    held = [*RANKED[9:], RANKED[0] | {"prompt": "Well?", "scores": [0, 1, 2]}]
+    run = trained(model_folder, "kto", "kto", RANKED[:4], held, {"label_threshold": 3})
+    results = read_lines(evaluated(run, "again"), ROW_RESULTS)
+    assert [result["labels"].count(True) for result in results] == [2, 3, 1, 0]
+    assert [result.get("expected") for result in results] == [GLAD, GLAD, GLAD, None]
+    for terms in (result["model"] for result in results[:3]):
+        good, [bad] = terms["reward_auc"]
+        assert terms["log_ratio_margin"][0] == pytest.approx(np.mean(good) - bad, abs=1e-4)
+    assert "accuracy" not in results[3]["model"]
+
+
 def test_a_sweep_refuses_metrics_that_its_trials_would_measure_differently(recipe):
     sweep = {"task": "sweep", "output": "best", "maximize": "eval.margin"}
     with pytest.raises(InputError, match=r"Use `eval\.reward_auc`"):

@@ -106,6 +106,29 @@ def test_another_tools_key_keeps_its_value_under_ours(name, value, key):
     load_recipe(BPO, {key: value})
 
 
+@pytest.mark.parametrize(
+    ("wrong", "loss"),
+    [
+        ({"task": "kto_pair"}, "kto"),
+        ({"task": "apo_zero_unpaired"}, "apo_zero_unpaired"),
+        ({"loss": "KTO"}, "kto"),
+        ({"loss": {"divergence": "kto"}}, "kto"),
+        ({"train": {"loss_type": "apo_zero_unpaired"}}, "apo_zero_unpaired"),
+    ],
+    ids=str,
+)
+def test_kto_as_a_loss_leads_to_the_task(wrong, loss):
+    recipe = followed(BPO, message_of(BPO | wrong))
+    assert (recipe.task, recipe.loss.loss_type) == ("kto", loss)
+
+
+def test_the_keys_of_trls_kto_config_get_advice_of_their_own():
+    kto = BPO | {"task": "kto"}
+    for name in ("max_prompt_length", "max_completion_length", "dataset_num_proc", "precompute_ref_log_probs"):
+        assert "Remove it: " in message_of(kto | {"train": {name: 1}})
+    assert "`label_threshold`" in message_of(kto | {"data": {"train": "rows.csv", "threshold": 4}})
+
+
 def test_every_key_that_a_hint_names_exists():
     known = {".".join(key) for kind in recipe_classes().values() for key, _ in keys_of(kind)}
     assert other_tools._KEYS.keys() <= known

@@ -3,7 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from itertools import product
+from operator import and_
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +52,8 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
             verdicts.append(f"Not compared for {name}, because {reason}: {'; '.join(apart)}.")
     if unread := max(map(len, results)) - len(rows):
         verdicts.append(
-            f"{unread:,} rows are left out, because a run that does not read labels skips the bad answers, and "
-            "may hold out fewer prompts."
+            f"{unread:,} rows are left out, because a run that does not read labels skips the bad answers, keeps "
+            "the unrated ones, and so holds out other rows."
         )
     is_rated = any(result.keys() & {"labels", "ranks"} for own in results for result in own)
     if is_rated and (unread or any("answers" in keys for metric in found for keys in metric["apart"])):
@@ -105,15 +107,26 @@ def _kind(results: Sequence[Results]) -> str:
 
 
 def _without_unread(results: Sequence[Results]) -> list[Results]:
-    """A run that does not read labels, such as `sft`, has no bad answers, and so splits fewer prompts."""
+    """A run that does not read labels, such as `sft`, has unrated answers in place of the bad ones."""
     if len({any("labels" in result for result in own) for own in results}) == 1:
         return list(results)
     good = [[result for result in own if any(result.get("labels", [True]))] for own in results]
-    prompts = [{result["topic"] for result in own} for own in good]
-    shared = set.intersection(*prompts)
-    if shared not in prompts:  # Held-out prompts are chosen by hash, so with the same file and seed they nest.
-        return good
-    return [[result for result in own if result["topic"] in shared] for own in good] if shared else list(results)
+    shared = reduce(and_, (Counter(map(_first_answer, own)) for own in good))
+    # Held-out prompts are chosen by hash, so with the same file and seed, one run has most of another's.
+    if 2 * shared.total() <= min(map(len, good)):
+        return list(results)
+    return [list(_among(own, shared.copy())) for own in good]
+
+
+def _among(results: Results, wanted: Counter[str]) -> Iterator[ExampleResult]:
+    for result in results:
+        wanted[_first_answer(result)] -= 1
+        if wanted[_first_answer(result)] >= 0:
+            yield result
+
+
+def _first_answer(result: ExampleResult) -> str:
+    return str(result["id"].partition("-")[0])
 
 
 def _answers_of(result: ExampleResult) -> tuple[str, list[int]]:
@@ -127,10 +140,11 @@ def _paired(runs: Sequence[Run], results: Sequence[Results]) -> list[tuple[Examp
     # Of the same row, `sft` reads the best answer, `bpo` the best and the worst, and `pairs: all` every answer.
     ranked = {any("ranks" in result for result in own) for own in results}
     has_pairs = all(any({"expected", "rejected"} <= result.keys() for result in own) for own in results)
-    reads_alike = ranked == {True} or (ranked == {False} and has_pairs)
+    has_more = any(len(result.get("labels", ())) > 2 for own in results for result in own)
+    reads_alike = ranked == {True} or (ranked == {False} and has_pairs and not has_more)
 
     def key(result: ExampleResult) -> str:
-        return str(result["id"] if reads_alike else result["id"].partition("-")[0])
+        return str(result["id"]) if reads_alike else _first_answer(result)
 
     keys = [Counter(map(key, own)) for own in results]
     for at, run in enumerate(runs):

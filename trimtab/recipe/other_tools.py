@@ -25,6 +25,7 @@ _LOSSES = {
     "mpo": ("MPO's", "loss_type: [sigmoid, bco_pair, sft], loss_weights: [0.8, 0.2, 1]"),
     "wpo": ("WPO's", "divergence: logistic, use_weighting: true"),
 }
+_KTO_LOSSES = {"kto": "", "ktopair": "", "apozerounpaired": " and `loss: {loss_type: apo_zero_unpaired}`"}
 _OTHER_LOSSES = ("orpo", "cpo")
 _OTHER_METHODS = ("grpo", "ppo", "rloo", "onlinedpo", "rlhf", "reward", "rm", "prm", "gkd")
 _TASKS = {
@@ -43,6 +44,7 @@ _KEYS = {
     "data.train": "dataset datasets dataset_name dataset_path path train_dataset train_file data_files",
     "data.eval": "eval_dataset test_dataset test_datasets validation validation_file eval_file dataset datasets",
     "data.eval_fraction": "val_set_size val_size test_size",
+    "data.label_threshold": "rating_threshold score_threshold",
     "data.limit": "max_samples max_train_samples",
     "data.max_length": "sequence_len max_seq_length max_seq_len cutoff_len",
     "train.learning_rate": "lr",
@@ -61,18 +63,25 @@ _KEYS = {
     "lora.modules_to_save": "lora_modules_to_save",
     "lora.use_dora": "peft_use_dora",
     "lora.use_rslora": "peft_use_rslora",
-    "loss.beta": "rl_beta dpo_beta pref_beta",
+    "loss.beta": "rl_beta dpo_beta kto_beta pref_beta",
     "loss.loss_type": "loss_type pref_loss dpo_loss_type",
+    "loss.desirable_weight": "kto_desirable_weight kto_chosen_weight",
+    "loss.undesirable_weight": "kto_undesirable_weight kto_rejected_weight",
     "loss.loss_weights": "dpo_loss_weights",
     "loss.use_weighting": "dpo_use_weighting",
     "loss.label_smoothing": "dpo_label_smoothing",
     "loss.sft_weight": "rpo_alpha pref_ftx",
-    "samples.max_new_tokens": "max_tokens max_completion_length",
+    "samples.max_new_tokens": "max_tokens",
     "samples.draws": "n num_return_sequences num_generations",
     "reference": "ref_model reference_model",
 }
 # The same for the keys of a model's section, wherever that is.
-RENAMED = {"api_key": "api_key_env", "api_base": "base_url", "max_new_tokens": "max_tokens"}
+RENAMED = {
+    "api_key": "api_key_env",
+    "api_base": "base_url",
+    "max_new_tokens": "max_tokens",
+    "threshold": "label_threshold",
+}
 # Settings of a training run that are not one key here.
 _ADVICE = {
     f"Remove it. {_LORA}. {_QLORA}.": "adapter use_peft use_lora peft peft_config lora_config finetuning_type",
@@ -87,6 +96,15 @@ _ADVICE = {
     "Remove it, and name the field as `data: {columns: {text: FIELD}}`.": "dataset_text_field",
     "Remove it: the reference is the model that the run starts from.": "ref_model reference_model",
     "Remove it: `task` chooses the method.": "rl stage",
+    "Remove it: `data.max_length` limits a prompt plus its answer, and the oldest text is removed first.": (
+        "max_prompt_length max_completion_length truncation_mode"
+    ),
+    "Remove it: the reference's log-probabilities are computed once and cached.": (
+        "precompute_ref_log_probs precompute_ref_batch_size"
+    ),
+    "Remove it: dropout is off in `bpo` and `kto`.": "disable_dropout",
+    "Remove it: Trimtab chooses how many processes tokenize the rows.": "dataset_num_proc",
+    "Remove it: `samples` sets the answers that are generated before and after training.": "generate_during_eval",
 }
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "do_sample", "repetition_penalty")
 
@@ -100,6 +118,8 @@ def loss_hint(name: object, opening: str = "write") -> str:
     """Sentences to append, if this names a preference loss of another tool."""
     if (plain := _plain(name)) in _LOSSES:
         return f" For {_LOSSES[plain][0]} loss, {opening} `loss: {{{_LOSSES[plain][1]}}}`."
+    if plain in _KTO_LOSSES:
+        return f" KTO is a task: write `task: kto`{_KTO_LOSSES[plain]}."
     return f" Trimtab does not have that loss.{loss_hint('dpo', opening)}" if plain in _OTHER_LOSSES else ""
 
 

@@ -46,7 +46,7 @@ def _samples(results: Sequence[Mapping[str, Any]], headings: Mapping[str, str]) 
     for result in answered[:MOST_SAMPLES]:
         sides = [(heading, result[role]["answer"]) for role, heading in headings.items() if role in result]
         sides += [("Answer in the data", result["expected"])] if result.get("expected") else []
-        sides += [("Bad answer in the data", result["rejected"])] if result.get("labels") == [False] else []
+        sides += [("Bad answer in the data", result["rejected"])] if not any(result.get("labels", [True])) else []
         samples.append(
             Sample(result["prompt"], sides, ", ".join(filter(None, (result.get("task"), in_words(result)))))
         )

@@ -45,6 +45,13 @@ def is_rated(row: Fields) -> bool:
     return any(name in row for name in RATINGS) or any(map(_inline_rating, _list_in(row, "candidates")))
 
 
+def has_scores(row: Fields) -> bool:
+    try:
+        return ratings_of(row, _list_in(row, "candidates")).are_scores
+    except RowError:
+        return "scores" in row
+
+
 def ratings_of(row: Fields, candidates: list[Any]) -> Ratings:
     if "votes" in row:
         votes = [number(vote, "vote") for vote in _cast(row, "votes")]

@@ -12,6 +12,9 @@ _TIE = "the candidates tie, so none is better than another"
 _CYCLE = "its comparisons go round in a cycle, so the candidates in the cycle tie"
 _TRUTHS = {"true": 1.0, "false": 0.0}
 ONLY_TWO = "only its best and worst candidates are used (`task: bpo` with `loss.pairs: all` uses them all)"
+ONLY_TWO_LABELS = (
+    "only its best and worst candidates are used (if they have scores, `data.label_threshold` labels them all)"
+)
 
 
 class Selection(NamedTuple):
@@ -19,6 +22,7 @@ class Selection(NamedTuple):
     scores: tuple[float, ...] = ()
     ranks: tuple[int, ...] = ()
     remarks: tuple[str, ...] = ()
+    labels: tuple[bool, ...] = ()
 
 
 def best_and_worst(candidates: list[Any], ratings: Ratings) -> Selection:
@@ -34,7 +38,30 @@ def best_and_worst(candidates: list[Any], ratings: Ratings) -> Selection:
 
 
 def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
-    """Empty and unrated candidates are left out, and equal ones become one with their mean rating."""
+    answers, merits, remarks, are_truths = _ordered(candidates, ratings)
+    if compared := ratings.compared:
+        remarks += [_CYCLE] * compared.has_cycle
+        remarks += ["a tie in its comparisons is broken by its other comparisons"] * compared.breaks_tie
+    if merits[0] == merits[-1]:
+        raise LeftOut(_CYCLE if _CYCLE in remarks else _TIE)
+    scores = merits if ratings.are_scores and not are_truths else ()
+    return Selection(answers, scores, tuple(map(merits.index, merits)), tuple(remarks))
+
+
+def by_threshold(candidates: list[Any], ratings: Ratings, threshold: float) -> Selection:
+    """Each candidate is good or bad by its own score, so they may all tie."""
+    answers, merits, remarks, are_truths = _ordered(candidates, ratings)
+    labels = tuple(merit >= (1 if are_truths else threshold) for merit in merits)
+    return Selection(answers, remarks=tuple(remarks), labels=labels)
+
+
+def _ordered(
+    candidates: list[Any], ratings: Ratings
+) -> tuple[tuple[Any, ...], tuple[float, ...], list[str], bool]:
+    """The answers and their merits, best first; remarks; and whether the ratings are all true or false.
+
+    Empty and unrated candidates are left out, and equal ones become one with their mean rating.
+    """
     check_count(len(candidates))
     if not ratings.values:
         raise RowError(f"the candidates have no {ratings.name}s")
@@ -67,13 +94,7 @@ def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
         ((text, own[0] if len(own) == 1 else mean(own)) for text, own in equal.values()), key=lambda both: -both[1]
     )
     answers, merits = zip(*ordered, strict=True)
-    if compared := ratings.compared:
-        remarks += [_CYCLE] * compared.has_cycle
-        remarks += ["a tie in its comparisons is broken by its other comparisons"] * compared.breaks_tie
-    if merits[0] == merits[-1]:
-        raise LeftOut(_CYCLE if _CYCLE in remarks else _TIE)
-    scores = merits if ratings.are_scores and not are_truths else ()
-    return Selection(answers, scores, tuple(map(merits.index, merits)), tuple(dict.fromkeys(remarks)))
+    return answers, merits, list(dict.fromkeys(remarks)), are_truths
 
 
 def _number(value: Any, name: str) -> float:

@@ -10,7 +10,7 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from lmbase.data import first_release
-from lmbase.data.candidates.ratings import RATINGS, check_numbering
+from lmbase.data.candidates.ratings import RATINGS, check_numbering, has_scores
 from lmbase.data.config import Columns, named_in
 from lmbase.data.formats.readers import suffix_of
 from lmbase.data.layouts import ALIASES, CONTEXT, LAYOUTS, PROMPT_FIELDS, Layout
@@ -60,6 +60,7 @@ class FileSchema:
             )
         self._mapped = list(map(self.fields, self._rows))
         self.labels: FileLabels | None = None
+        self.score_threshold = threshold if needs_labels else None  # None unless it labels candidates
         if label or (needs_labels and not self.has_pairs()):
             self.labels = FileLabels(name, chain(records, rows), label, self.fields.taken, threshold, self.fields)
 
@@ -94,6 +95,8 @@ class FileSchema:
             )
         if "votes" in layout.takes:
             check_numbering(self._name, self._mapped)
+        if self.score_threshold is not None and not (layout.selected and any(map(has_scores, self._mapped))):
+            self.score_threshold = None
         self.layout, self.had_labels = layout, first_release.reads_labels(self._mapped, layout)
         used = [name for name in layout.needs + layout.takes + CONTEXT if name != "label"]
         self._content = {*used, *(other for name in used for other in ALIASES.get(name, ()))}
@@ -112,6 +115,7 @@ class FileSchema:
             self.verdicts.identity,
         ]
         self.identity += [self.labels.identity] if self.labels else []
+        self.identity += [self.score_threshold] * (self.score_threshold is not None)
         self.identity += ["passages"] * self.fields.joins_passages
 
     def _choose_labels(self, labels: FileLabels) -> None:
