@@ -173,6 +173,12 @@ def test_candidates_with_the_same_label_are_not_a_pair(model_folder):
     assert "accuracy" not in results[3]["model"]
 
 
+def test_the_loss_of_several_good_answers_is_not_compared_with_that_of_the_best(runs, model_folder):
+    run = trained(model_folder, "kto", "kto", RANKED[:4], RANKED[9:], {"label_threshold": 3})
+    [loss] = (metric for metric in compare([run.path, runs["all"].path])["figures"] if metric["name"] == "loss")
+    assert (loss["differences"], loss["apart"]) == ([None], [["answers"]])
+
+
 def test_a_sweep_refuses_metrics_that_its_trials_would_measure_differently(recipe):
     sweep = {"task": "sweep", "output": "best", "maximize": "eval.margin"}
     with pytest.raises(InputError, match=r"Use `eval\.reward_auc`"):

@@ -52,8 +52,8 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
             verdicts.append(f"Not compared for {name}, because {reason}: {'; '.join(apart)}.")
     if unread := max(map(len, results)) - len(rows):
         verdicts.append(
-            f"{unread:,} rows are left out, because a run that does not read labels skips the bad answers, keeps "
-            "the unrated ones, and so holds out other rows."
+            f"{unread:,} rows are left out, because not every run held them out. A run that does not read "
+            "labels skips the bad answers, and keeps the unrated ones."
         )
     is_rated = any(result.keys() & {"labels", "ranks"} for own in results for result in own)
     if is_rated and (unread or any("answers" in keys for metric in found for keys in metric["apart"])):
@@ -197,6 +197,12 @@ def _metrics(runs: Sequence[Run], rows: Sequence[tuple[ExampleResult, ...]]) -> 
             answers = [{"answers": [_answers_of(row[at]) for row in shared]} for at in range(len(runs))]
             contexts = [a | b | c for a, b, c in zip(bases, tokens, answers, strict=True)]
             apart = [[key for key in info.depends_on if c.get(key) != contexts[0].get(key)] for c in contexts[1:]]
+            good = [[sum(row[at].get("labels", [True])) for row in shared] for at in range(len(runs))]
+            # The loss is that of all the good answers, so it has other tokens if a run has more of them.
+            apart = [
+                ["answers"] if keys == ["tokens"] and counts != good[0] else keys
+                for keys, counts in zip(apart, good[1:], strict=True)
+            ]
             gaps = [
                 None if keys else intervals.difference(name, sides[0], side, prompt_keys)
                 for side, keys in zip(sides[1:], apart, strict=True)

@@ -216,10 +216,18 @@ class FileLabels:
     def missing(self, source: str, fields: Sequence[str]) -> InputError:
         """The error for a source that has no label in any row."""
         listed = ", ".join(map(repr, fields[:20]))
+        outer, _, inner = field_key(self.named).partition(".")
+        likely = f" Did you mean `{self._likely}`?" * bool(self._likely)
+        if inner and outer in map(field_key, fields):
+            return InputError(
+                f"`data.columns` names {self.named!r}, but no row of {source} has a value there. `{outer}` must "
+                f"be an object with the key `{inner}`. A list is not searched, unless it is the conversation."
+                + likely
+            )
         if self.named and field_key(self.named) not in map(field_key, fields):
             return InputError(
                 f"`data.columns` names {self.named!r}, but the fields of {source} are: {listed}."
-                + (suggest(self.named, fields) or f" Did you mean `{self._likely}`?" * bool(self._likely))
+                + (suggest(self.named, fields) or likely)
             )
         blank = self.named or next((name for name in fields if not spellings.is_guess(name)), None)
         found = f"`{blank}` is blank in every row that was read" if blank else f"Its fields are: {listed}"
