@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from scipy import stats
+from scipy.interpolate import PchipInterpolator
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from transformers.pytorch_utils import Conv1D
 
@@ -160,10 +161,9 @@ class Experiment:
 
 
 def at_kl(points, name, kl):
-    """Where the curve first reaches this KL. Near the start, reward is linear in the square root of the KL."""
-    stop = next((at for at, point in enumerate(points) if point["kl"] >= kl), None)
-    around = points[stop - 1 : stop + 1] if stop else []
-    return np.interp(kl**0.5, [p["kl"] ** 0.5 for p in around], [p[name] for p in around]) if around else np.nan
+    """By a monotone cubic in the square root of the KL, in which reward is nearly linear. NaN beyond the curve."""
+    roots, values = zip(*sorted((point["kl"] ** 0.5, point[name]) for point in points), strict=True)
+    return PchipInterpolator(roots, values, extrapolate=False)(kl**0.5)
 
 
 def with_interval(values):
