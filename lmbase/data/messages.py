@@ -107,7 +107,8 @@ def single_answer(example: Example, index: int) -> Example:
 
 def answered(example: Example, answer: Any) -> Example:
     """The example's prompt with another answer, to which its ratings do not apply."""
-    return replace(example, answers=(answer,), labels=(), scores=(), ranks=())
+    answers: Any = (answer,)
+    return replace(example, answers=answers, labels=(), scores=(), ranks=())
 
 
 def turn(role: str, content: str) -> Message:

@@ -168,7 +168,7 @@ def rated_chat(first, last):
     [
         lambda chat: {"messages": chat},
         lambda chat: {"conversations": json.dumps(chat)},
-        lambda chat: {"prompt": chat[:3], "completion": chat[3:]},
+        lambda chat: {"prompt": chat[:3], "completion": chat[3]},
     ],
 )
 def test_a_label_on_a_message_is_that_of_a_row_that_ends_there(good, bad, settings, as_row):
@@ -190,8 +190,9 @@ def test_a_bad_answer_is_kept_if_its_message_repeats_the_rows_label():
 
 def test_an_answer_that_is_json_holds_no_label():
     chats = [[CHAT[0], turn("assistant", json.dumps({"rating": own})) | {"id": 1}] for own in ("up", "down")]
-    with pytest.raises(InputError, match="has no labels"):
-        report([{"messages": chat} for chat in chats])
+    for as_row in (lambda chat: {"messages": chat}, lambda chat: {"prompt": "a", "response": chat[1]["content"]}):
+        with pytest.raises(InputError, match="has no labels"):
+            report(list(map(as_row, chats)))
 
 
 def test_a_field_for_each_thumb_may_be_inside_an_object():

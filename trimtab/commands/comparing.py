@@ -115,14 +115,16 @@ def _without_unread(results: Sequence[Results]) -> list[Results]:
     # Held-out prompts are chosen by hash, so with the same file and seed, one run has most of another's.
     if 2 * shared.total() <= min(map(len, good)):
         return list(results)
-    return [list(_among(own, shared.copy())) for own in good]
+    return [_among(own, shared.copy()) for own in good]
 
 
-def _among(results: Results, wanted: Counter[str]) -> Iterator[ExampleResult]:
+def _among(results: Results, wanted: Counter[str]) -> Results:
+    kept = []
     for result in results:
         wanted[_first_answer(result)] -= 1
         if wanted[_first_answer(result)] >= 0:
-            yield result
+            kept.append(result)
+    return kept
 
 
 def _first_answer(result: ExampleResult) -> str:

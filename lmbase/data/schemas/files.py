@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, pairwise
 from pathlib import Path
+from typing import Any
 
 from lmbase.data import first_release
 from lmbase.data.candidates.ratings import RATINGS, check_numbering, has_scores
@@ -107,7 +108,7 @@ class FileSchema:
             self._choose_labels(self.labels)
         self._note_unread(layout, used)
         self._rows, self._mapped = [], []
-        self.identity = [
+        self.identity: list[Any] = [
             layout.name,
             self.found,
             self.fields.columns,

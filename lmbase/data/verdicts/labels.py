@@ -7,6 +7,7 @@ changes what the zeros before it mean. A key of the assistant's messages is a fi
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from lmbase.data.layouts import ALIASES, PROMPT_FIELDS
 from lmbase.data.messages import Chat, Example
 from lmbase.data.records import Fields, Record, field_key
 from lmbase.data.verdicts import spellings
@@ -20,6 +21,7 @@ _OWN_NAMES = ("label", "kto_tag")
 _OPPOSITES = {name: name.replace("up", "down") for name in ("thumbs_up", "thumbsup", "thumbs up", "upvoted")}
 _OPPOSITES |= {"like": "dislike", "liked": "disliked", "helpful": "unhelpful", "good": "bad"}
 _TURNS = "messages"
+_TEXTS = {*PROMPT_FIELDS, "input", "completion", "output", *ALIASES["completion"]}  # JSON in them is no label
 _LATER = "the turns after its last rated answer are left out"
 _EARLIER = "only its last rated answer is used (to use an earlier one too, add a row that ends with it)"
 
@@ -68,7 +70,8 @@ class FileLabels:
     def _among(self, fields: Fields, prefix: str) -> Iterator[tuple[str, Any]]:
         row, named = self._with_thumbs_joined(fields, prefix), field_key(self.named)
         if not named:
-            own = spellings.filled({name: row[name] for name in row if prefix + name not in self._taken}, prefix)
+            others = {name: row[name] for name in row if prefix + name not in self._taken and name not in _TEXTS}
+            own = spellings.filled(others, prefix)
             yield from ((name, value) for name, value in own if not spellings.is_guess(name))
         elif not named.startswith(prefix):
             return
