@@ -21,7 +21,7 @@ class DataKind(NamedTuple):
 PROMPTS = DataKind("prompts", ())
 COMPLETIONS = DataKind("completions", ("answer",))
 PREFERENCES = DataKind("preference pairs", ("chosen", "rejected"))
-# Every answer has a `label`. A row has one answer, or two if it was a pair: the chosen one is good, the other bad.
+# Every answer has a `label`. A row has one answer, unless it was a pair or had candidates. Good ones come first.
 LABELLED = DataKind("labelled completions", ("answer",))
 # Two or more answers, best first, that do not all tie. Each has a `rank`, and all or none of them have a `score`.
 RANKINGS = DataKind("ranked candidates", ())
@@ -92,7 +92,9 @@ class Row:
 
     @property
     def ranks(self) -> list[int]:
-        """The answers of a plain pair have no `rank`, and the better one comes first."""
+        """Lower is better. Good answers tie, and so do bad ones. In a plain pair, the better one comes first."""
+        if self.answers[0].label is not None:
+            return [int(not answer.label) for answer in self.answers]
         return [at if answer.rank is None else answer.rank for at, answer in enumerate(self.answers)]
 
     @property

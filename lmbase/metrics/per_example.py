@@ -30,6 +30,7 @@ def new_result(place: Placed, example: Example, kind: DataKind, *, has_answer: b
         names = ["expected" if is_good else "rejected" for is_good in example.labels]
         ratings = {"labels": list(example.labels)}
     texts = dict(zip(names, answers, strict=False)) if has_answer else {}
+    texts |= {"expected": answers[0]} if "expected" in texts else {}  # the best of several good ones
     keys = {"id": identity(example), "topic": prompt_key_of(example)}
     return {**keys, **place_of(place), "prompt": prompt, **texts, **ratings, "model": {}}
 
@@ -51,7 +52,7 @@ def likelihood(
     """From the token log-probabilities of each of the row's sequences. The loss is that of its good answers."""
     if kind == LABELLED:
         terms = _of_labels(row, logps, reference)
-        return terms | (_of_pairs(row, logps, reference) if len(row.answers) > 1 else {})
+        return terms | (_of_pairs(row, logps, reference) if len(set(row.ranks)) > 1 else {})
     if kind in (PREFERENCES, RANKINGS):
         return _loss(logps[:1]) | _of_pairs(row, logps, reference)
     return _loss(logps)
