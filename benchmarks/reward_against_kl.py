@@ -201,7 +201,7 @@ def plot(curves, path):
             axes.plot(grid, means, color=f"C{number}", label=method)
             measured = [(point["kl"], point[name]) for points in own for point in points]
             axes.scatter(*zip(*measured, strict=True), 10, f"C{number}", alpha=0.4, linewidths=0)
-        axes.set(xlabel="KL from the reference, per answer", ylabel=label)
+        axes.set(xlabel="KL from the reference, per answer", ylabel=label, xlim=(0, 1.5 * grid[-1]))
         axes.grid(alpha=0.3)
     figure.axes[0].legend(fontsize=8)
     figure.savefig(path, dpi=110)
@@ -211,6 +211,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("reviews", type=Path, nargs="+", help="JSONL with a review in `input`")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--beta", type=float, default=0.1)
     parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--output", type=Path, default=Path("runs/reward-against-kl"))
     options = parser.parse_args()
@@ -224,9 +225,10 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             experiment = None
             for method, own in curves.items():
-                if not (path := options.output / f"{method}, seed {seed}.json").exists():
+                if not (path := options.output / f"{method}, beta {options.beta}, seed {seed}.json").exists():
                     experiment = experiment or Experiment(openings, seed, scratch)
-                    path.write_text(json.dumps(experiment.curve(*METHODS[method])))
+                    task, loss = METHODS[method]
+                    path.write_text(json.dumps(experiment.curve(task, loss | {"beta": options.beta})))
                 own.append(json.loads(path.read_text()))
                 print(
                     method,

@@ -185,6 +185,8 @@ def test_a_sweep_refuses_metrics_that_its_trials_would_measure_differently(recip
         checked(sweep | {"recipe": recipe | {"task": "kto"}, "space": {"loss.beta": [0.1, 0.5]}})
     with pytest.raises(InputError, match="cannot be searched"):
         checked(sweep | {"recipe": recipe, "space": {"loss.pairs": ["best_worst", "all"]}})
+    with pytest.raises(InputError, match="which held-out answers are good"):
+        checked(sweep | {"recipe": recipe | {"task": "kto"}, "space": {"data.label_threshold": [3, 4]}})
 
 
 @pytest.mark.parametrize(

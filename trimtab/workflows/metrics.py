@@ -30,6 +30,11 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
             "`loss.pairs` cannot be searched, because it also decides which held-out pairs are measured. Train "
             "each model, run `task: evaluate` on each with `data.kind: rankings`, and compare those runs."
         )
+    if "data.label_threshold" in sweep.space:
+        raise InputError(
+            "`data.label_threshold` cannot be searched, because it also decides which held-out answers are good. "
+            "Train each model, run `task: evaluate` on each with one threshold, and compare those runs."
+        )
     testable = [f"eval.{name}" for name in (*objective.test_metrics, "kl")]
     if sweep.test and sweep.goal not in testable:
         raise InputError(
