@@ -1,0 +1,24 @@
+"""What a reward is given, and what it returns."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lmbase.data.messages import Example
+from lmbase.data.records import Record
+
+
+class Rollout(NamedTuple):
+    """One reply to one row."""
+
+    record: Record  # the row as it was read, with all its fields
+    example: Example  # its prompt, with a placeholder for the answer
+    expected: str | None  # the row's own answer, if it has one
+    reply: str
+    ids: Sequence[int] = ()  # the reply's tokens, with its stop token. A served model gives none.
+
+
+class RewardScores(NamedTuple):
+    """Each list has one entry per rollout. As in TRL, a function may return None for a row that it cannot score."""
+
+    totals: list[float | None]  # the weighted sum of the parts, which is None only if all of them are
+    parts: dict[str, list[float | None]]  # by name, and unweighted
