@@ -148,7 +148,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 class TrainConfig(Section):
     learning_rate: float | None = Field(default=None, gt=0)
-    """The peak learning rate. Default: 2e-5 for SFT, and 1e-6 for BPO and KTO; with LoRA, 2e-4 and 2e-5."""
+    """The peak learning rate. Default: 2e-5 for SFT, and 1e-6 for the other tasks; with LoRA, 2e-4 and 2e-5."""
     num_train_epochs: float = Field(default=1.0, gt=0)
     """Passes over the training rows."""
     max_steps: int | None = Field(default=None, gt=0)
@@ -219,7 +219,8 @@ class TrainConfig(Section):
     """Stop after this many evaluations in a row without a new best metric. It also keeps the best step."""
     metric_for_best_model: str | None = None
     """The held-out metric that decides which step is best: `loss` (the default), `mean_token_accuracy` (SFT and
-    BPO), `rewards/accuracies` (BPO) or `rewards/margins` (BPO and KTO)."""
+    BPO), `rewards/accuracies` (BPO) or `rewards/margins` (BPO and KTO). Online training has `reward` (its
+    default) and `greedy_reward`."""
     save_strategy: Annotated[Literal["no", "steps", "epoch"], MAY_CHANGE] = "steps"
     """When to write checkpoints. Ctrl-C and SIGTERM write one unless this is `no`."""
     save_steps: Annotated[int | None, MAY_CHANGE] = Field(default=None, gt=0)

@@ -1,12 +1,13 @@
 """A training recipe of any objective, from tokenized rows to a saved model and its metrics."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -23,9 +24,11 @@ from align.training.gpu_fit import Fitting
 from align.training.parallel import trainable_weights
 from align.training.setup import TrainingSetup
 from align.training.trainer import PackedTrainer
+from align.training_inputs import TrainingInputs
 from lmbase import processes
 from lmbase.data import stats
 from lmbase.data.cache.storage import SourceToTokenize
+from lmbase.data.rows import Row
 from lmbase.data.splits import in_pieces, render_splits, show
 from lmbase.errors import InputError, TrainingError
 from lmbase.jobs import Job
@@ -40,13 +43,19 @@ from quant import fsdp
 log = logging.getLogger(__name__)
 
 
+class Measurement(Protocol):
+    """Made before the model trains. `measure` comes afterwards, and gives the metrics and per-example results."""
+
+    before: dict[str, Any]
+
+    def measure(self) -> tuple[dict[str, Any], list[dict[str, Any]]]: ...
+
+
 class TrainingJob(Job):
     uses_all_processes = True
 
-    def __init__(
-        self, recipe: TrainingRecipe, source: ModelSource, data: dict[str, SourceToTokenize], *, limit_eval: bool
-    ) -> None:
-        """`limit_eval` is as in `render_splits`."""
+    def __init__(self, inputs: TrainingInputs) -> None:
+        recipe, source, data, limit_eval = inputs
         self.setup = TrainingSetup(recipe, source)
         self.template = self.setup.template
         self.data = render_splits(data, recipe.data, self.template, recipe.seed, limit_eval=limit_eval)
@@ -63,6 +72,10 @@ class TrainingJob(Job):
             self.setup.objective.check_selection(metric.removeprefix("eval_"), self.data.held_out)
         if recipe.lora and recipe.lora.fresh and not source.base:
             raise InputError(f"`lora.fresh` has no effect, because {recipe.model} is not an adapter. Remove it.")
+        if recipe.data.template_date and not self.template.day:
+            raise InputError(
+                "`data.template_date` has no effect, because the chat template prints no date. Remove it."
+            )
         self._empty_model = preview.empty_model(self.setup)
         self._preview = preview.describe(self.setup, self._empty_model)
         self._preview["notes"] += self.setup.objective.notes(self.data.train)
@@ -119,13 +132,11 @@ class TrainingJob(Job):
             processes.on_first(partial(self._write_merged_base, folder, is_resumed=bool(checkpoint)))
             trusts = self.recipe.trust_remote_code
             setup.source = locate_model(str(folder.path.resolve() / MERGED_BASE), trust_remote_code=trusts)
-        trainer = setup.trainer(setup.load(rows), rows, in_pieces(self.data.eval))
+        trainer = self._trainer(rows, folder)
         self._record_paths(trainer, folder)
         # A sharded model computes only when every process takes part.
         measuring = processes.in_all if self.arguments.fsdp else processes.on_first
-        before_after = measuring(
-            partial(BeforeAfter, self.recipe, self.data, self.template, trainer.scorer, progress)
-        )
+        before_after = measuring(partial(self._before_after, trainer, progress))
         if getattr(self.arguments, "precompute_ref_log_probs", False):
             scored = trainer.rows_for_reference()
             LogpCache(trainer.scorer).fill(scored, lambda done: progress("Reference", done, len(rows)))
@@ -136,6 +147,12 @@ class TrainingJob(Job):
             metrics = measuring(partial(self._conclude, trainer, before_after, folder)) or {}
             trackers.log(metrics.get("eval", {}), "best/" * ("kept_step" in train))
         return {"train": train} | metrics
+
+    def _trainer(self, rows: Sequence[Row], folder: RunWriter) -> PackedTrainer:
+        return self.setup.trainer(self.setup.load(rows), rows, in_pieces(self.data.eval))
+
+    def _before_after(self, trainer: PackedTrainer, progress: Progress) -> Measurement:
+        return BeforeAfter(self.recipe, self.data, self.template, trainer.scorer, progress)
 
     def _write_merged_base(self, folder: RunWriter, *, is_resumed: bool) -> None:
         """A fresh adapter's base is saved with the run, so that peft and vLLM can load the adapter too."""
@@ -166,7 +183,7 @@ class TrainingJob(Job):
         return checkpoint
 
     def _conclude(
-        self, trainer: PackedTrainer, before_after: BeforeAfter | None, folder: RunWriter
+        self, trainer: PackedTrainer, before_after: Measurement | None, folder: RunWriter
     ) -> dict[str, Any]:
         assert before_after
         fsdp.reshard(trainer.scorer)
@@ -182,11 +199,16 @@ class TrainingJob(Job):
             log.warning(warning)
         return metrics
 
+    def _basis(self) -> dict[str, str]:
+        """What another run must share with this one, for their metrics to be comparable."""
+        source = self.setup.source
+        held_in = self._choices()["quant"] if self.recipe.lora else source.quant
+        return {"reference": replace(source, quant=held_in).identity}
+
     def _record_paths(self, trainer: PackedTrainer, folder: RunWriter) -> None:
         paths, source = self._paths(trainer), self.setup.source
-        held_in = paths["quant"] if self.recipe.lora else source.quant
         base = {"base_fingerprint": source.weights.fingerprint()} if self.recipe.lora else {}
-        folder.record(paths=paths, basis={"reference": replace(source, quant=held_in).identity}, **base)
+        folder.record(paths=paths, basis=self._basis(), **base)
         log.info(
             f"Training {paths['trainable_weights']:,} parameters on {paths['device']} in {paths['precision']}"
             + " mixed precision" * (paths["precision"] != "float32")

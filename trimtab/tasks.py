@@ -126,7 +126,7 @@ def all_tasks() -> dict[str, TaskEntry]:
     training = {
         name: TaskEntry(
             objective.recipe_class,
-            lazy("align.job:prepare"),
+            lazy(objective.preparation),
             lazy("trimtab.results.training:show_training_results"),
             lazy("trimtab.report.bodies:training_report"),
             {Product.MODEL: run_folder, Product.ROWS: _training_rows},

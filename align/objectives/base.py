@@ -24,15 +24,17 @@ class Objective:
     """A step's loss is the sum of its rows' losses, divided by the sum of their weights."""
 
     recipe_class: ClassVar[type[TrainingRecipe]]  # Its `loss` section, if it has one, becomes `settings`.
+    preparation: ClassVar[str] = "align.job:prepare"  # the task's `prepare`, as `module:name`
     data_kind: DataKind  # The settings may change it.
     description: str  # for an export's model card
     # The keys of `held_out`, and those among them that `task: evaluate` measures in the same way.
     held_out_metrics: ClassVar[tuple[str, ...]] = ("loss",)
     test_metrics: ClassVar[tuple[str, ...]] = ()
-    # The logged metrics that can choose the best step. Higher is better, except for the loss.
+    # The logged metrics that can choose the best step, the default first. Higher is better, except for the loss.
     selection_metrics: ClassVar[tuple[str, ...]] = ("loss", "mean_token_accuracy")
 
     needs_reference = False
+    samples_answers = False  # If set, its data holds prompts, and the answers are new in each step.
     kl_budget: float | None = None  # If set, the trainer adds a KL penalty that holds it, at `kl_rate`.
     kl_rate = 1.0
     needs_baseline = False  # If set, the trainer gives a copy of the objective each step's `baseline`.

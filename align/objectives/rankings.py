@@ -38,9 +38,7 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
         ranks = np.array(row.ranks)
         labels = is_better = ranks[:, None] < ranks
         if temperature and row.answers[0].score is not None:
-            scores = np.array([answer.score for answer in row.answers], np.float64)
-            labels = (1 + np.tanh((scores[:, None] - scores) / temperature / 2)) / 2  # a sigmoid
-            np.fill_diagonal(labels, 0)
+            labels = pair_labels(np.array([answer.score for answer in row.answers], np.float64), temperature)
         compared = labels.nonzero()
         pairs.append(np.stack(compared, axis=1) + start)
         weights.append(labels[compared] / labels.sum())
@@ -48,6 +46,13 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
         start += len(ranks)
     counts = list(map(len, pairs))
     return Comparisons(np.concatenate(pairs), np.concatenate(weights), np.concatenate(hard_weights), counts)
+
+
+def pair_labels(scores: NDArray[np.float64], temperature: float) -> NDArray[np.float64]:
+    """[answers, answers]: the soft label p_ij, and 0 where i is j."""
+    labels = (1 + np.tanh((scores[:, None] - scores) / temperature / 2)) / 2  # a sigmoid
+    np.fill_diagonal(labels, 0)
+    return labels
 
 
 def ends_of(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
@@ -59,7 +64,7 @@ def ends_of(rows: Sequence[Row]) -> tuple[list[int], list[int]]:
 def default_temperature(scores: Sequence[Sequence[float]]) -> float | None:
     """From the scores of each row that has them, so that their unit does not matter."""
     deviations = list(map(_deviation, scores))
-    return _temperature(math.hypot(*deviations) / len(deviations) ** 0.5) if deviations else None
+    return temperature_for(math.hypot(*deviations) / len(deviations) ** 0.5) if deviations else None
 
 
 def better_temperature(scores: Sequence[Sequence[float]], temperature: float) -> float | None:
@@ -68,7 +73,7 @@ def better_temperature(scores: Sequence[Sequence[float]], temperature: float) ->
     A single outlier can set the default that high, and a stored recipe may have one for scores in another unit.
     """
     is_near_tie = median(max(own) - min(own) for own in scores) < _NEAR_TIE * temperature
-    return _temperature(median(map(_deviation, scores))) if is_near_tie else None
+    return temperature_for(median(map(_deviation, scores))) if is_near_tie else None
 
 
 def _deviation(scores: Sequence[float]) -> float:
@@ -77,5 +82,5 @@ def _deviation(scores: Sequence[float]) -> float:
     return math.hypot(*(score - mean for score in scores)) / math.sqrt(len(scores) - 1)
 
 
-def _temperature(deviation: float) -> float:
+def temperature_for(deviation: float) -> float:
     return float(f"{_DEFAULT_TEMPERATURE * deviation:.3g}")

@@ -54,6 +54,8 @@ class Fitting:
         self._longest = heapq.nlargest(
             count, among_largest(rows, count), key=lambda row: sum(len(s.ids) for s in row.sequences)
         )
+        if setup.objective.samples_answers:  # A group that is over the token budget is split.
+            self._longest = [Row.of(0, [sequence]) for sequence in sequences_of(self._longest)]
         lora, quant = self._recipe.lora, self._recipe.quant
         self._here = _Choices(
             self._args.compute_dtype.itemsize,

@@ -113,13 +113,13 @@ def _arguments(recipe: TrainingRecipe, objective: Objective) -> Any:
     is_ruled_out = (
         recipe.lora or train.max_steps or objective.kl_budget or "precompute_ref_log_probs" in train.extra
     )
-    if objective.needs_reference and not is_ruled_out:
+    if objective.needs_reference and not (is_ruled_out or objective.samples_answers):
         arguments.precompute_ref_log_probs = not (recipe.quant and recipe.quant.scaling == "tensor")
     return arguments
 
 
 def _for_best_step(train: TrainConfig, objective: Objective) -> dict[str, Any]:
-    metric = train.metric_for_best_model or "loss"
+    metric = train.metric_for_best_model or objective.selection_metrics[0]
     if metric.removeprefix("eval_") not in objective.selection_metrics:
         raise InputError(
             f"`train.metric_for_best_model` is {metric!r}, which this task does not measure during training. "

@@ -1,7 +1,7 @@
 """A training recipe's model and trainer, for whatever rows it is given."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -44,7 +44,7 @@ class TrainingSetup:
             self.halo = halo.agreed(self.halo, self.arguments.device)
         if self.halo and source.rounding and source.rounding.kernel == SevenBitOneDNN.name:
             self.halo = halo.with_seven_bits(self.halo, self.arguments.device)  # The adapter fits that rounding.
-        self._context = context_length(load_config(source))
+        self.context = context_length(load_config(source))
         self.template = load_template(source, recipe.data)
         if source.has_first_defaults:
             self.arguments.router_aux_loss_coef = 0.0
@@ -97,7 +97,7 @@ class TrainingSetup:
 
     def check_lengths(self, rows: Sequence[Row]) -> None:
         lengths = (len(sequence.ids) for sequence in sequences_of(among_largest(rows, 1)))
-        longest, limit = max(lengths, default=0), self._context
+        longest, limit = max(lengths, default=0), self.context
         if limit and longest > limit:
             raise InputError(
                 f"A row has {longest} tokens, but the model's context length is {limit}. "
@@ -155,9 +155,15 @@ class TrainingSetup:
         special = template.tokenizer.convert_tokens_to_ids(template.special_tokens)
         return used_among(special if self.source.has_first_defaults else template.added_ids, rows)
 
-    def trainer(self, model: Any, train: Sequence[Row], held_out: list[Row] | None = None) -> PackedTrainer:
+    def trainer(
+        self,
+        model: Any,
+        train: Sequence[Row],
+        held_out: list[Row] | None = None,
+        kind: Callable[..., PackedTrainer] = PackedTrainer,
+    ) -> PackedTrainer:
         is_bpo = isinstance(self.arguments, BPOConfig)
-        trainer: PackedTrainer = (BPOTrainer if is_bpo else partial(PackedTrainer, objective=self.objective))(
+        trainer: PackedTrainer = (BPOTrainer if is_bpo else partial(kind, objective=self.objective))(
             model,
             args=self.arguments,
             train_dataset=train,
@@ -165,7 +171,7 @@ class TrainingSetup:
             processing_class=self.template.tokenizer,
         )
         trainer.optimizer_cls_and_kwargs = self._optimizer
-        trainer.max_length = min(self.recipe.data.max_length, self._context or self.recipe.data.max_length)
+        trainer.max_length = min(self.recipe.data.max_length, self.context or self.recipe.data.max_length)
         if isinstance(trainer, BPOTrainer):
             trainer.evaluates_as_trl = False
         trainer.remove_callback(PrinterCallback)

@@ -132,7 +132,8 @@ class PackedTrainer(TrainerBridge):
                 model.to(args.device)
             scorer = self._make_scorer(model, Workload(), partial(shard, model=model, args=args))
         reference = Reference(scorer, self._halo_config, is_policy=model is None)
-        reference.skips_cache = getattr(args, "sync_ref_model", False)  # Its weights will change.
+        # The cache is of no use if the reference's weights will change, or if no answer comes twice.
+        reference.skips_cache = getattr(args, "sync_ref_model", False) or self._objective.samples_answers
         if args.precomputes_reference:
             reference.precompute(chain(self.rows_for_reference(), all_rows(self.eval_dataset)))
         is_cheap_to_keep = model is not None or isinstance(self.model, PeftModel)
@@ -213,7 +214,7 @@ class PackedTrainer(TrainerBridge):
         def probe() -> None:
             forward, is_first = self._forward_pass(largest), done == 0 and not self.step_zero
             self.step_zero |= guards.probe_step(
-                forward, largest, args, optimizer_bytes=state_bytes, steps_done=done, is_first=is_first
+                forward, self._in_pieces(largest), args, optimizer_bytes=state_bytes, steps_done=done, is_first=is_first
             )
 
         self.model.train()
@@ -225,6 +226,13 @@ class PackedTrainer(TrainerBridge):
                 self.model.zero_grad()
                 clear_device_cache(garbage_collection=True)
         self.parallel.agree_on_limits(scorer)
+
+    def _in_pieces(self, rows: list[Row]) -> list[Row]:
+        """The units that micro-batches are made of."""
+        return rows
+
+    def _micro_batches(self, rows: list[Row]) -> list[tuple[list[Row], bool]]:
+        return self.parallel.micro_batches(rows, self.scorer)
 
     def _weight(self, rows: list[Row]) -> int:
         return sum(map(self._objective.weight, rows))
@@ -309,7 +317,7 @@ class PackedTrainer(TrainerBridge):
         total, scored, losses = torch.zeros((), device=device), list[Row](), list[Tensor]()
 
         def accumulate(group: list[Row]) -> None:
-            for batch, counts in self.parallel.micro_batches(group, self.scorer):
+            for batch, counts in self._micro_batches(group):
                 own = _losses(forward, metrics, batch, counts)
                 # Gradients and logged losses are then averaged over the processes.
                 self.accelerator.backward(loss := own.sum() * self.args.world_size / weight)

@@ -16,8 +16,9 @@ from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from align.optimizers.hook import clip_smoothly
 from align.training import sharded_files
-from align.training.checkpoints import TrimtabCheckpoint, newest_complete, with_kernel_kept
+from align.training.checkpoints import TrimtabCheckpoint, newest_complete, step_of, with_kernel_kept
 from align.training.parallel import DataParallel, ParallelStrategy, check_sharding, shard
+from lmbase import processes
 from lmbase.errors import InputError
 from lmbase.models import halo, saving
 from lmbase.patching import patched
@@ -137,6 +138,21 @@ class TrainerBridge(Trainer):
         if getattr(self.args, "clipping", "hard") == "hard":
             return super()._clip_grad_norm(model)
         return clip_smoothly(model, float(fsdp.whole(self._get_grad_norm(model))), self.args)
+
+    def update_weights(self) -> None:
+        """An optimizer step inside a training step, which neither the schedule nor the callbacks count."""
+        if self.args.max_grad_norm > 0:
+            self._clip_grad_norm(self.model)
+        self.optimizer.step()
+        self.model.zero_grad()
+
+    def checkpoint_now(self) -> None:
+        """Keeps the steps so far, when the next one cannot begin. Every process must call it."""
+        step, folder = self.state.global_step, Path(self.args.output_dir)
+        is_wanted = step and self.args.save_strategy != "no"
+        if is_wanted and step > processes.from_first(lambda: step_of(newest_complete(folder))):
+            self._save_checkpoint(self.model, None)
+            self.callback_handler.on_save(self.args, self.state, self.control)
 
     def save_shards(self, folder: Path) -> None:
         """Saves only the sharded model's weights and config. Every process must call it."""

@@ -28,6 +28,10 @@ def projection(model: Any, *, copy: bool = False) -> Callable[[Tensor], Tensor]:
     return lambda hidden: _finish(head(hidden), config)
 
 
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits.float() / temperature
+
+
 def token_scores(logits: Tensor, targets: Tensor, describe: bool, squares: bool = False) -> Tensor:
     """[tokens, 1]: the log-probability. With `describe`, and then `squares`, the rest of `Scores`, detached."""
     logits = logits.float()
@@ -44,14 +48,20 @@ def token_scores(logits: Tensor, targets: Tensor, describe: bool, squares: bool 
 
 
 def head_scores(
-    model: Any, hidden: Tensor, targets: Tensor, describe: bool, logit_chunk: int, squares: bool = False
+    model: Any,
+    hidden: Tensor,
+    targets: Tensor,
+    describe: bool,
+    logit_chunk: int,
+    squares: bool = False,
+    temperature: float = 1.0,
 ) -> Tensor:
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if streaming.serves(head, hidden) and not any(getattr(config, name, None) for name in _FINISHES):
-        return streaming.scores(head.weight, hidden, targets, describe, squares)
+        return streaming.scores(head.weight, tempered(hidden, temperature), targets, describe, squares)
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        logits = projection(model)(hidden)
+        logits = tempered(projection(model)(hidden), temperature)
         return token_scores(logits, targets.to(logits.device), describe, squares)
 
     def run(hidden: Tensor, targets: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lmbase.data.rows import Ids
 from lmbase.devices import to_device
+from lmbase.scoring.head import tempered
 
 # In the order of `generate`: each setting's warper, its value when unset, and the value that turns it off.
 _WARPERS = {
@@ -46,10 +47,13 @@ class TokenPicker:
         self, logits: Tensor, requests: Sequence[GenerationRequest], written: list[list[int]]
     ) -> list[int]:
         """`logits` is [requests, vocabulary], and `written` the new tokens so far. Non-finite logits give -1."""
+        plain = tempered(logits, self._temperature or 1)
         if self._steps and any(request.uses_config for request in requests):
             history = to_device(_histories(requests, written), logits.device) if self._reads_history else None
             uses_config = to_device([request.uses_config for request in requests], logits.device)
-            logits = torch.where(uses_config[:, None], self._steps(history, logits), logits)
+            logits = torch.where(uses_config[:, None], self._steps(history, logits), plain)
+        else:
+            logits = plain
         best, tokens = logits.max(-1)
         if self._temperature:
             # The largest of p / Exp(1) is a sample from p, which is how `torch.multinomial` takes one.

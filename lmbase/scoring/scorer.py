@@ -34,7 +34,7 @@ from lmbase.scoring.attention import (
 )
 from lmbase.scoring.compiling import BlockCompiler
 from lmbase.scoring.footprint import Workload
-from lmbase.scoring.head import Predictions, head_scores, projection, token_scores
+from lmbase.scoring.head import Predictions, head_scores, projection, tempered, token_scores
 from lmbase.scoring.limits import CPU_LIMITS, SMALLEST, Limits, gpu_limits
 from lmbase.scoring.packing import Padded, Tree, pack, pad, padded_size, plan_packed, plan_padded, tree_size
 from lmbase.scoring.probe import head_is_separable, try_packing
@@ -64,6 +64,8 @@ class Scorer(nn.Module):
     Calling it lays the sequences out as tensors, and `forward` takes only those. Backbone and head both run inside
     `forward`, so a wrapper that hooks gradients sees all of the work.
     """
+
+    temperature = 1.0  # It divides the logits that log-probabilities come from. Whole logits are as they are.
 
     def __init__(
         self,
@@ -208,10 +210,11 @@ class Scorer(nn.Module):
             if whole:
                 states, to_logits = self._predictions(batch)
                 return to_logits(states).float().to(self.device)
+            targets = batch.tensors.targets
             if not (self.packed or self.has_chunked_head):
-                return token_scores(self._logits(batch), batch.tensors.targets, describe, squares)
+                return token_scores(tempered(self._logits(batch), self.temperature), targets, describe, squares)
             scores = head_scores(
-                self._causal_lm, self._hidden(batch), batch.tensors.targets, describe, self.logit_chunk, squares
+                self._causal_lm, self._hidden(batch), targets, describe, self.logit_chunk, squares, self.temperature
             )
             return batch.in_order(scores.to(self.device))
 
@@ -264,6 +267,7 @@ class Scorer(nn.Module):
         with (
             torch.no_grad(),
             self.engaged(),
+            self._autocasting(cache_enabled=False),
             patched(model.config, _attn_implementation=attention),
             patched(floats.SWITCH, product=floats.linear if self._uses_onednn else floats.linear_of_few),
         ):

@@ -36,7 +36,8 @@ class LoggingCallback(TrainerCallback):
         if "loss" in logs or "eval_loss" in logs:
             self._folder.log("step" if "loss" in logs else "eval", **state.log_history[-1])
         if "loss" in logs:
-            self._detail = f"loss {logs['loss']:.3f}"
+            shown = "reward" if "reward" in logs else "loss"
+            self._detail = f"{shown} {logs[shown]:.3f}"
             self._progress("Training", state.global_step, state.max_steps, self._detail)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
