@@ -131,6 +131,13 @@ class RenderingConfig(Section):
         return self
 
 
+class PromptTemplating(Section):
+    """For the `data` section of a task that reads only prompts."""
+
+    prompt_template: str | None = Field(default=None, min_length=1)
+    """Builds each prompt from the row's fields, which go in braces, as in `"Review: {input} Is it positive?"`."""
+
+
 class CorpusConfig(RenderingConfig):
     train: Annotated[Source, Place.DISK_OR_HUB, MAY_CHANGE]
     """A file, folder, glob or Hub dataset, or a list of them. The layout is detected from the field names."""

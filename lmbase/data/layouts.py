@@ -114,14 +114,14 @@ def conversation(turns: Turns) -> Chat:
     return Chat(turns[: spoken[-1]], ([turns[spoken[-1]]],), learn_history=True)
 
 
-def _messages(row: Fields) -> Turns:
+def turns_of(row: Fields) -> Turns:
     return to_turns(structure(row, "messages", list) if isinstance(row["messages"], str) else row["messages"])
 
 
 def _is_open(row: Fields) -> bool:
     """Whether `messages` still awaits an answer: its last turn is not the assistant's."""
     try:
-        return all(message["role"] != "assistant" for message in _messages(row)[-1:])
+        return all(message["role"] != "assistant" for message in turns_of(row)[-1:])
     except RowError:
         return True
 
@@ -131,12 +131,12 @@ def _is_answered(row: Fields) -> bool:
 
 
 def _continued(row: Fields, *names: str) -> Chat:
-    return Chat(_messages(row), tuple(_turns(row, name, "assistant") for name in names))
+    return Chat(turns_of(row), tuple(_turns(row, name, "assistant") for name in names))
 
 
 def _against_last_turn(row: Fields) -> Example:
     """ms-swift's pairs: the conversation ends in the chosen answer, and `rejected` is an answer or another one."""
-    chosen, rejected = _messages(row), _turns(row, "rejected", "assistant")
+    chosen, rejected = turns_of(row), _turns(row, "rejected", "assistant")
     if rejected and rejected[0]["role"] != "assistant":
         return _implicit({"chosen": chosen, "rejected": rejected})
     start = max((at + 1 for at, message in enumerate(chosen) if message["role"] == "user"), default=0)
@@ -222,7 +222,7 @@ LAYOUTS = (
         _is_open,
     ),
     Layout("messages alone", ("messages",), _unanswered(_continued), PROMPTS, (), _is_open),
-    Layout("messages", ("messages",), lambda row: conversation(_messages(row)), COMPLETIONS, ("label",)),
+    Layout("messages", ("messages",), lambda row: conversation(turns_of(row)), COMPLETIONS, ("label",)),
     Layout(
         "Alpaca with ranked outputs",
         ("instruction", "output"),
@@ -259,10 +259,20 @@ def last_answer(row: Fields, layout: Layout) -> Example:
         return example
     # `conversation` ends at an earlier answer if the last one has a `weight` of 0.
     name = layout.needs[-1]
-    turns = _messages(row) if name == "messages" else _turns(row, name, "assistant")
+    turns = turns_of(row) if name == "messages" else _turns(row, name, "assistant")
     if not all(map(is_learned, [message for message in turns if message["role"] == "assistant"][-1:])):
         raise LeftOut("the answer is marked as one that should not be learned")
     return replace(example, learn_history=False)
+
+
+def checked(row: Fields, layout: Layout) -> Fields:
+    """The row with its turns parsed, if it has all that the layout needs."""
+    for name in layout.needs:
+        if name not in row:
+            raise RowError(f"`{name}` is missing")
+    if row.get("image") or row.get("images"):
+        raise RowError("the row has images, and Trimtab trains on text only")
+    return with_turns_parsed(row)
 
 
 def with_turns_parsed(row: Fields) -> Fields:

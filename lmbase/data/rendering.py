@@ -166,6 +166,19 @@ class Renderer:
         return [Tokens(np.delete(s.ids, lost), np.delete(s.loss_mask, lost)) for s in sequences]
 
 
+class PromptRenderer(Renderer):
+    """Renders prompts with a placeholder answer, so that `Row.prompt` is exactly the generation prompt."""
+
+    def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
+        row, cuts = super().render(line, example)
+        if isinstance(example := self.as_rendered(example), Chat):
+            return row, cuts
+        ids = np.concatenate([prompt := self.prompt(example), self.template.encode(self.template.stop)])
+        lost = len(self.template.encode(self.template.opening(example.prompt))) - len(prompt)
+        row = replace(row, answers=(Answer((Tokens(ids, np.arange(len(ids)) >= len(prompt)),)),))
+        return row, [f"removed {lost} tokens from the start of its prompt"] * bool(lost)
+
+
 def _answers(example: Example, sequences: list[Tokens]) -> tuple[Answer, ...]:
     """A single answer owns all the sequences. Where there are several answers, each has exactly one."""
     groups = [(sequence,) for sequence in sequences] if len(example.answers) > 1 else [tuple(sequences)]

@@ -105,6 +105,7 @@ def open_sources(
                 (kind,),
                 as_first_release=as_first_release,
                 label_threshold=config.label_threshold,
+                prompt_template=getattr(config, "prompt_template", None),
             )
             opened[name] = SourceToTokenize(source, limit, schema)
     check_threshold(config.label_threshold, [source.schema for source in opened.values()])

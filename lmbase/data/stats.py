@@ -11,7 +11,7 @@ import xxhash
 
 from lmbase.data.messages import Example, as_words
 from lmbase.data.records import Placed, place_of
-from lmbase.data.rows import LABELLED, PREFERENCES, DataKind, Row, Tokens, roles_of
+from lmbase.data.rows import LABELLED, PREFERENCES, PROMPTS, DataKind, Row, Tokens, roles_of
 from lmbase.metrics.intervals import wilson
 
 PERCENTILES = (0, 50, 90, 99, 100)
@@ -87,7 +87,9 @@ class _Repeats:
         return None
 
 
-def statistics_of(rows: Iterable[RowSummary], held: Sequence[RowSummary] | None, unit: str) -> dict[str, Any]:
+def statistics_of(
+    rows: Iterable[RowSummary], held: Sequence[RowSummary] | None, unit: str, kind: DataKind | None = None
+) -> dict[str, Any]:
     """The statistics of `rows`, in one pass. `overlap` lists the `held` rows that share a prompt with them."""
     held_keys, shared_keys, repeats = {row.prompt_key for row in held or ()}, set(), _Repeats()
     lengths = defaultdict[str, Any](lambda: array("i"))
@@ -112,7 +114,7 @@ def statistics_of(rows: Iterable[RowSummary], held: Sequence[RowSummary] | None,
     found["overlap"] = [place_of(row.place) for row in held if row.prompt_key in shared_keys] if held else None
     found["lengths"] = {
         name: {f"p{p}": int(np.percentile(lengths[name], p, method="inverted_cdf")) for p in PERCENTILES}
-        for name in _PARTS
+        for name in (["prompt"] if kind == PROMPTS else _PARTS)
         if lengths.get(name)
     }
     if unequal := int(np.count_nonzero(gaps)):
@@ -130,6 +132,8 @@ def _parts_of(row: RowSummary) -> Sequence[str]:
 
 def masks(rows: Iterable[Row], tokenizer: Any, kind: DataKind | None = None) -> list[dict[str, Any]]:
     """The first two sequences of each answer, as spans of text that are in the loss mask or not."""
+    if kind == PROMPTS:  # Their answers are placeholders.
+        return [place_of(row) | {"text": _spans(row.sequences[0], tokenizer)[:1]} for row in rows]
     return [
         place_of(row) | ({"side": side} if side else {}) | {"text": _spans(sequence, tokenizer)}
         for row in rows

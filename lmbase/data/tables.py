@@ -14,6 +14,7 @@ from lmbase.data.messages import Example, single_answer
 from lmbase.data.records import Fields, Record, where
 from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, PROMPTS, RANKINGS, DataKind
 from lmbase.data.schemas.files import SAMPLE, FileSchema
+from lmbase.data.schemas.prompts import PromptSchema
 from lmbase.data.sources import files_of, name_of, read, stream
 from lmbase.data.verdicts.spellings import UnreadableVerdict
 from lmbase.data.verdicts.turns import with_turn_flags
@@ -21,7 +22,7 @@ from lmbase.errors import InputError, LeftOut, RowError
 
 
 def _kind_among(kinds: Iterable[DataKind]) -> DataKind:
-    return next((kind for kind in kinds if kind != PROMPTS), COMPLETIONS)
+    return next((kind for kind in kinds if kind != PROMPTS), PROMPTS)
 
 
 class TableSchema:
@@ -36,28 +37,27 @@ class TableSchema:
         own_columns: Mapping[str, Columns] | None = None,
         as_first_release: bool = False,
         label_threshold: float | None = None,
+        prompt_template: str | None = None,
     ) -> None:
         """`kinds` are the kinds of data that the caller accepts. `own_columns` replaces `columns` for some files.
 
         If both pairs and completions are accepted, the table holds pairs only if every file does. Accepting
-        `PROMPTS` lets a table of completions also hold files without answers (see `has_answer`).
+        `PROMPTS` lets a table of completions also hold files without answers (see `has_answer`). Accepting only
+        `PROMPTS` sets every answer aside (see `expected`), and `prompt_template` may then build the prompts.
         `as_first_release` is for the rows of a run that the first release began.
         """
         self.source, self._schemas = source, dict[str, FileSchema]()
         self.as_first_release = as_first_release
         self.kind = _kind_among(kinds)
+
+        def schema_of(file: str, rows: Iterator[Record]) -> FileSchema:
+            name, own = file or source, (own_columns or {}).get(file, columns)
+            if self.kind == PROMPTS:
+                return PromptSchema(name, rows, own, prompt_template)
+            return FileSchema(name, rows, own, needs_labels=self.kind == LABELLED, threshold=label_threshold)
+
         schemas: Iterable[tuple[str, FileSchema]] = (
-            (
-                file,
-                FileSchema(
-                    file or source,
-                    rows,
-                    (own_columns or {}).get(file, columns),
-                    needs_labels=self.kind == LABELLED,
-                    threshold=label_threshold,
-                ),
-            )
-            for file, rows in groupby(records, key=lambda record: record.file)
+            (file, schema_of(file, rows)) for file, rows in groupby(records, key=lambda record: record.file)
         )
         if PREFERENCES in kinds and COMPLETIONS in kinds:
             schemas = list(schemas)
@@ -86,11 +86,14 @@ class TableSchema:
         *,
         as_first_release: bool = False,
         label_threshold: float | None = None,
+        prompt_template: str | None = None,
     ) -> Self:
         parts = source if isinstance(source, list) else []
         own = {f.name: theirs for f in files_of(source) if parts and (theirs := parts[f.part].columns) is not None}
         records = cls._records_of(source, limit, None if _kind_among(kinds) == LABELLED else SAMPLE)
-        return cls(name_of(source), records, columns, kinds, own, as_first_release, label_threshold)
+        return cls(
+            name_of(source), records, columns, kinds, own, as_first_release, label_threshold, prompt_template
+        )
 
     @staticmethod
     def _records_of(source: Source, limit: int | None, needed_per_file: int | None) -> Iterable[Record]:
@@ -128,11 +131,19 @@ class TableSchema:
     def has_answer(self, record: Record) -> bool:
         return self._schemas[record.file].layout.kind != PROMPTS
 
+    def expected(self, record: Record) -> str | None:
+        """In a table of prompts: the answer that a usable row has itself, or else its `target` field."""
+        schema = self._schemas[record.file]
+        assert isinstance(schema, PromptSchema)
+        return schema.expected(record.fields)
+
     def example(self, record: Record, *, reads_verdicts: bool = True) -> Example:
         """Without `reads_verdicts`, a bad answer is an example too, such as one that is to be explained."""
         if not isinstance(record.fields, dict):
             raise RowError("the row is not an object with named fields")
         schema = self._schemas[record.file]
+        if isinstance(schema, PromptSchema):
+            return schema.example(record.fields)
         try:
             return self._example(record.fields, schema, reads_verdicts=reads_verdicts)
         except UnreadableVerdict as error:
@@ -146,12 +157,7 @@ class TableSchema:
         row, layout = schema.fields(raw), schema.layout
         # The label comes first, so that no fault of an unrated row counts toward `max_dropped`.
         label = schema.labels.of(raw) if schema.labels and reads_verdicts else None
-        for name in layout.needs:
-            if name not in row:
-                raise RowError(f"`{name}` is missing")
-        if row.get("image") or row.get("images"):
-            raise RowError("the row has images, and Trimtab trains on text only")
-        row = layouts.with_turns_parsed(row)
+        row = layouts.checked(row, layout)
         row = first_release.as_read(row, layout) if self.as_first_release else row
         if schema.labels and label is not None:
             example = replace(layouts.last_answer(row, layout), labels=(label,))

@@ -29,8 +29,9 @@ from lmbase.data.cache.tokenizing import INDEX, TOKENS, BatchTokenizer, tokenize
 from lmbase.data.config import HubData, Source
 from lmbase.data.formats import sheets
 from lmbase.data.formats.arrow import read_hub
-from lmbase.data.rendering import Renderer
+from lmbase.data.rendering import PromptRenderer, Renderer
 from lmbase.data.report import DataReport, Observations
+from lmbase.data.rows import PROMPTS
 from lmbase.data.sources import files_of, stream
 from lmbase.data.tables import TableSchema
 from lmbase.disk import is_full
@@ -54,12 +55,14 @@ class SourceToTokenize(NamedTuple):
 class TokenizedSource(NamedTuple):
     rows: CachedRows  # all that were kept
     report: DataReport
-    fingerprint: str  # `rows.fingerprint` of them
+    fingerprint: str  # `rows.fingerprint` of them. That of prompts also covers every field of every row.
 
 
 def tokenized(data: SourceToTokenize, renderer: Renderer) -> TokenizedSource:
     """The source's rows from the cache, which is built first if it does not have them."""
     content = _content_digest(data.source)
+    if data.schema.kind == PROMPTS:
+        renderer = PromptRenderer(renderer.template, renderer.max_length, renderer.verbatim)
     with _locked(_key(data, content, renderer), data.schema.source) as folder:
         if not (manifest := _verified(folder)):
             _remove_unused(folder.parent)

@@ -27,7 +27,7 @@ from lmbase.data.messages import prompt_key_of, without_padding
 from lmbase.data.records import Record, where
 from lmbase.data.rendering import Renderer
 from lmbase.data.report import Observations, RenderedRecord, render_records
-from lmbase.data.rows import Row, shared_length
+from lmbase.data.rows import PROMPTS, Row, shared_length
 from lmbase.data.stats import summarize
 from lmbase.data.tables import TableSchema
 from lmbase.errors import InputError, RowError
@@ -93,6 +93,8 @@ class BatchTokenizer:
         ]
         index = pa.RecordBatch.from_pylist(list(map(self._entry, results)), INDEX)
         digests = b"".join(row.digest for row in rows if row)
+        if self._schema.kind == PROMPTS:  # A reward may read any field, and `task: generate` copies them all.
+            digests = b"".join(map(_digest_with_fields, results))
         return TokenizedBatch(index, pa.record_batch(columns, TOKENS), digests, seen)
 
     def _entry(self, result: RenderedRecord) -> dict[str, Any]:
@@ -120,6 +122,10 @@ class BatchTokenizer:
             "ranks": summary.ranks,
             "added_tokens": list(set(joined[self._is_added.take(joined, mode="clip")].tolist())),
         }
+
+
+def _digest_with_fields(result: RenderedRecord) -> bytes:
+    return (result.row.digest if result.row else b"") + _as_json(result.record.fields)
 
 
 def _details(row: Row) -> dict[str, Any]:
