@@ -105,7 +105,7 @@ class TrainingJob(Job):
         estimates["tokens"] = budgeting.tokens(self.arguments, data.train)
         return {
             "findings": {
-                "train": stats.statistics_of(rows.summaries(), list(data.held_out.summaries()), "tokens")
+                "train": stats.statistics_of(rows.summaries(), list(data.held_out.summaries()), "tokens", self.setup.objective.data_kind)
             },
             "masks": stats.masks(rows[:shown], self.template.tokenizer, self.setup.objective.data_kind),
             "model": self._preview,

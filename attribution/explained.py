@@ -48,6 +48,11 @@ class ExplainedModel:
         self.recipe, name, trusts = recipe, recipe.model, recipe.trust_remote_code
         self.model = locate_model(name, recipe.revision, trust_remote_code=trusts) if name else None
         self.trained = TrainingRun(Run(name)) if name and is_run(Path(name)) else None
+        if self.trained and self.trained.objective.samples_answers:
+            raise InputError(
+                f"{name} was trained on its own samples, so no row's answer taught it. Attribute the run that it "
+                "started from. To trace what a reward teaches, use `task: generate` and train on its output."
+            )
 
     @property
     def data_kinds(self) -> tuple[DataKind, ...]:

@@ -57,7 +57,7 @@ def _before_and_after(results: Sequence[Mapping[str, Any]]) -> ReportSection:
     return ReportSection("Before and after", samples=_samples(results, {"reference": "Before", "model": "After"}))
 
 
-def _changes(results: Sequence[Mapping[str, Any]], name: str) -> list[float]:
+def changes_of(results: Sequence[Mapping[str, Any]], name: str) -> list[float]:
     """For each row that has the metric for both, the model's value minus the reference's."""
     pairs = ((row["model"].get(name), row.get("reference", {}).get(name)) for row in results)
     return [new[0] / new[1] - old[0] / old[1] for new, old in pairs if new and old]
@@ -74,7 +74,7 @@ def _histogram(results: Sequence[Mapping[str, Any]]) -> Chart | None:
                 "Mean margins of held-out rankings", margins, "Better minus worse log-ratio, in nats"
             )
         return charts.histogram("Margins of held-out pairs", margins, "Chosen minus rejected log-ratio, in nats")
-    changes = _changes(results, "loss")
+    changes = changes_of(results, "loss")
     return charts.histogram(
         "Change in each held-out row's loss", changes, "Nats per token", higher_is_better=False
     )
@@ -95,22 +95,25 @@ def training_report(run: Run) -> ReportBody:
     tiles, tables, verdicts = [], [], ["No rows were held out, so the model was not evaluated. Set `data.eval`."]
     for name, label in (("accuracy", "Held-out accuracy"), ("reward_auc", "Held-out reward AUC")):
         if name in after:
-            tiles.append(_tile(label, after[name], after.get(f"{name}_interval")))
+            tiles.append(tile_of(label, after[name], after.get(f"{name}_interval")))
     if after:
         tiles.append(Tile("Held-out loss", f"{after['loss']:.3f}", f"{before['loss']:.3f} before training"))
         tables, verdicts = [training.held_out_table(run)], metrics.get("warnings", [])
-    if "kept_step" in train:
-        tiles.append(Tile("Kept model", f"step {kept:,}", f"which had the best held-out {train['kept_by']}"))
     if "margin" in after:
         tiles.append(Tile("Reward margin", f"{after['margin']:.3f}", f"over {after['rows']:,} held-out rows"))
-    tiles.append(
-        Tile("Steps", f"{train['steps']:,}", f"on {train['rows']:,} rows, in {duration(train['seconds'])}")
-    )
     curves, table = ReportSection("Training", charts=plots), ReportSection("Held-out metrics", tables=tables)
-    return ReportBody(tiles, verdicts, [curves, _before_and_after(results), table])
+    return ReportBody(tiles + training_tiles(run), verdicts, [curves, _before_and_after(results), table])
 
 
-def _tile(label: str, value: float, interval: Sequence[float] | None, form: str = "{:.3f}") -> Tile:
+def training_tiles(run: Run) -> list[Tile]:
+    train = run.metrics["train"]
+    steps = Tile("Steps", f"{train['steps']:,}", f"on {train['rows']:,} rows, in {duration(train['seconds'])}")
+    if "kept_step" not in train:
+        return [steps]
+    return [Tile("Kept model", f"step {train['kept_step']:,}", f"which had the best held-out {train['kept_by']}"), steps]
+
+
+def tile_of(label: str, value: float, interval: Sequence[float] | None, form: str = "{:.3f}") -> Tile:
     return Tile(label, form.format(value), f"95% interval {form} to {form}".format(*interval) if interval else "")
 
 
@@ -118,7 +121,7 @@ def evaluation_report(run: Run) -> ReportBody:
     metrics, results = run.metrics, read_lines(run, ROW_RESULTS)
     every = list(evaluation.each_metric(metrics))
     tiles = [
-        _tile(evaluation.label(name, task), group["eval"][name], group["eval"][f"{name}_interval"])
+        tile_of(evaluation.label(name, task), group["eval"][name], group["eval"][f"{name}_interval"])
         for headline in _HEADLINES
         for name, task, group in every
         if name == headline
@@ -137,7 +140,7 @@ def evaluation_report(run: Run) -> ReportBody:
     plots = [
         charts.bars("Rates and scores, with 95% intervals", shares, ""),
         _histogram(results),
-        charts.histogram("Answer length: model minus reference", _changes(results, "answer_length"), "Characters"),
+        charts.histogram("Answer length: model minus reference", changes_of(results, "answer_length"), "Characters"),
     ]
     sampled = [
         Sample(row["prompt"], [(f"Sample {at}", text) for at, text in enumerate(row["model"]["draws"], 1)])
@@ -189,7 +192,7 @@ def attribution_report(run: Run) -> ReportBody:
     if measured := metrics.get("lds"):
         bars = [Bar(NAMES[name], own["lds"], own["interval"], GREY) for name, own in measured["methods"].items()]
         bars[0] = bars[0]._replace(colour=BLUE)
-        tiles.insert(0, _tile("Held-out LDS", bars[0].value, bars[0].interval, "{:.1f}"))
+        tiles.insert(0, tile_of("Held-out LDS", bars[0].value, bars[0].interval, "{:.1f}"))
         trust.charts = [charts.bars("Held-out LDS, with 95% intervals", bars, "")]
         trust.tables = [attribution.lds_table(measured)]
     note = f"Answers from the training data, each with the other rows that support it most. {attribution.MEANING}"

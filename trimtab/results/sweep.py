@@ -122,5 +122,5 @@ def verdicts(run: Run) -> Iterator[str]:
                 "so this result is optimistic."
             )
     elif len(measured) > 1:
-        fix = " Set `test` to evaluate it on fresh rows." if objective else ""
+        fix = " Set `test` to evaluate it on fresh rows." if objective and objective.test_metrics else ""
         yield f"The winner was chosen on the rows that gave these metrics, so they are optimistic.{fix}"

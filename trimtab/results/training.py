@@ -22,6 +22,8 @@ def show_training_results(run: Run) -> None:
         out.print(table)
     if "eval" in metrics:
         out.print(held_out_table(run))
+    if "reward" in (change := metrics.get("change", {})):
+        say(f"The held-out reward changed by {number(change['reward'], change['reward_interval'])}.")
     train = metrics["train"]
     summary = f"Trained for {train['steps']} steps on {train['rows']} rows in {duration(train['seconds'])}."
     say(f"{summary}{kept_step(run)} The model is in {run.model_path}")

@@ -9,7 +9,7 @@ from lmbase.section import Recipe
 from trimtab.resuming import flat
 from trimtab.workflows.config import SweepRecipe
 
-_OF_ANY_OBJECTIVE = ("train.loss", "train.seconds", "eval.kl")
+_OF_ANY_OBJECTIVE = ("train.loss", "train.seconds")
 
 
 def check(sweep: SweepRecipe, trial: Recipe) -> None:
@@ -30,17 +30,18 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
             "`loss.pairs` cannot be searched, because it also decides which held-out pairs are measured. Train "
             "each model, run `task: evaluate` on each with `data.kind: rankings`, and compare those runs."
         )
+    for key in (key for key in sweep.space if key.partition(".")[0] == "reward"):
+        raise InputError(f"`{key}` cannot be searched, because each trial would be measured by a different reward.")
     if "data.label_threshold" in sweep.space:
         raise InputError(
             "`data.label_threshold` cannot be searched, because it also decides which held-out answers are good. "
             "Train each model, run `task: evaluate` on each with one threshold, and compare those runs."
         )
-    testable = [f"eval.{name}" for name in (*objective.test_metrics, "kl")]
+    testable = [] if objective.samples_answers else [f"eval.{name}" for name in (*objective.test_metrics, "kl")]
     if sweep.test and sweep.goal not in testable:
-        raise InputError(
-            f"`test` cannot measure `{sweep.goal}`. Remove `test`, or optimize one of: {', '.join(testable)}."
-        )
-    known = [*_OF_ANY_OBJECTIVE, *(f"eval.{name}" for name in objective.held_out_metrics)]
+        fix = f", or optimize one of: {', '.join(testable)}" if testable else ", and run `task: evaluate` on the winner"
+        raise InputError(f"`test` cannot measure `{sweep.goal}`. Remove `test`{fix}.")
+    known = [*_OF_ANY_OBJECTIVE, *testable[-1:], *(f"eval.{name}" for name in objective.held_out_metrics)]
     known += [f"eval.{name}" for name, metric in METRICS.items() if metric.from_samples and trial.samples.count]
     scaled = ["train.loss", *(f"eval.{name}" for name, metric in METRICS.items() if metric.on_loss_scale)]
     searched = [key for key in sweep.space if key.partition(".")[0] == "loss" and "kl_" not in key]
@@ -48,7 +49,7 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
         if name not in known:
             raise _unknown(name, known)
         if name in scaled and searched:
-            instead = next(other for other in testable if other not in scaled)
+            instead = next(other for other in testable or ["eval.reward"] if other not in scaled)
             raise InputError(
                 f"`{name}` has a different scale for each value of `{searched[0]}`, so it cannot compare the "
                 f"trials. Use `{instead}`."
