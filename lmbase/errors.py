@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A mistake in a recipe, an argument or a data file. The message says what, where, and the fix."""
 
 
+class UserCodeError(InputError):
+    """One of the user's own functions failed. A run that this stopped may go on after the file was changed."""
+
+
 class TrainingError(RuntimeError):
     """A guard stopped training, because going on would have given a wrong model."""
 

@@ -13,6 +13,7 @@ class Place(Enum):
 
     DISK = auto()
     DISK_OR_HUB = auto()
+    CODE = auto()  # only where the value has the form FILE.py:NAME
 
 
 # Marks a field that may differ when a run resumes, because it leaves the result as it is (up to rounding) or only
@@ -21,7 +22,7 @@ MAY_CHANGE = object()
 
 
 class SettingError(ValueError):
-    """Raised by a section's validator to blame one key, given relative to that section."""
+    """Raised by a section's validator to blame one key, given relative to that section, or "" for itself."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"`{key}` {problem}")
@@ -67,7 +68,7 @@ def complaint(error: ValidationError | SettingError) -> str:
     details = error.errors()[0]
     key = ".".join(map(str, details["loc"]))
     if isinstance(cause := details.get("ctx", {}).get("error"), SettingError):
-        return f"`{f'{key}.{cause.key}'.lstrip('.')}` {cause.problem}"
+        return f"`{f'{key}.{cause.key}'.strip('.')}` {cause.problem}"
     return f"`{key}` " + (
         "is not a setting." if details["type"] == "extra_forbidden" else f"is wrong: {details['msg']}."
     )

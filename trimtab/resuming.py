@@ -3,6 +3,9 @@
 It may if its recipe, data and starting weights are the same. Recipe fields that are marked `MAY_CHANGE` are
 left out of the comparison, and data is compared by its content and not by its path. So is a model whose folder
 has moved.
+
+The user's own code counts as part of the recipe. The exception is a run that a failure of that code stopped: it
+goes on with the fixed code, and keeps the work that it has finished.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,6 +45,8 @@ def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
     if run.task != record["recipe"]["task"]:
         raise RunMismatch(f"{run.path} holds a run of task {run.task}. Set `output` to a new folder.", ["task"])
     stored = _with_new_paths(run, record)
+    if fixed_code(run, record):
+        stored |= {"code": record.get("code", {})}
     has_more = any(stored["recipe"].get(key) != record["recipe"].get(key) for key in ("trials", "test"))
     has_more |= stored.get("test_rows") != record.get("test_rows")
     is_done = run.status == "finished" and not has_more
@@ -63,6 +68,20 @@ def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
             changes,
         )
     return "finished" if is_done else "resumes"
+
+
+def fixed_code(run: Run, record: Mapping[str, Any]) -> list[str]:
+    """The files that have changed since a failure of the user's code stopped the run."""
+    return _changed_code(run.record, record) if run.record.get("stopped_by_code") else []
+
+
+def _changed_code(record: Mapping[str, Any], other: Mapping[str, Any]) -> list[str]:
+    """A file that was only renamed still has its digest."""
+    old, new = record.get("code", {}), other.get("code", {})
+    if not (old and new):  # The keys that name the code differ.
+        return []
+    changed = [name for name in new if (new[name] != old[name] if name in old else new[name] not in old.values())]
+    return changed or [name for name in old if old[name] not in new.values()]
 
 
 def new_paths(run: Run, record: Mapping[str, Any]) -> dict[str, str]:
@@ -159,6 +178,9 @@ def differences(record: Mapping[str, Any], other: Mapping[str, Any], *, strictly
     )
     if was == now and record["model_fingerprint"] != weights:
         changes.append(f"model: the weights in {' or '.join(dict.fromkeys(map(str, now)))} changed")
+    changes += [f"{name}: the code changed" for name in _changed_code(record, other)]
+    if not changes and record.get("reward_fingerprints") != other.get("reward_fingerprints"):
+        changes.append("reward: the weights of its judge or classifier, or its schema, changed")
     for name in record["data"] | dict(data):
         before, after = record["data"].get(name, {}), data.get(name, {})
         if before.get("fingerprint") != after.get("fingerprint"):

@@ -16,7 +16,7 @@ from typing import Any
 
 from lmbase import processes
 from lmbase.disk import is_full
-from lmbase.errors import InputError, first_line
+from lmbase.errors import InputError, UserCodeError, first_line
 from lmbase.jobs import Job
 from lmbase.memory import minding_memory
 from lmbase.models.hub import on_behalf_of
@@ -28,7 +28,7 @@ from lmbase.runs.ownership import check_checkpoints
 from lmbase.section import Recipe
 from trimtab.recipe import yaml_text
 from trimtab.report.runs import report_of
-from trimtab.resuming import differences, new_paths, state_of
+from trimtab.resuming import differences, fixed_code, new_paths, state_of
 from trimtab.tasks import all_tasks
 from trimtab.version import __version__
 
@@ -102,6 +102,8 @@ def run_job(job: Job, progress: Progress, *, waits: bool = False) -> Run:
             except Exception as error:
                 if not is_full(error):  # A full disk interrupts a run, and does not make it a failed one.
                     folder.record(status="failed", error=first_line(error))
+                if isinstance(error, UserCodeError):
+                    folder.record(stopped_by_code=True)
                 raise
             processes.on_first(partial(finish_run, folder, metrics or {}))
     return Run(output)
@@ -140,9 +142,23 @@ def open_folder(job: Job, record: Mapping[str, Any], lock: ExitStack, *, waits: 
     job.begin()
     relinked = lost_paths(earlier, record) if earlier and state == "resumes" else {}
     moves = whereabouts(earlier).noted(relinked, job.stored_recipe) if earlier else {}
-    folder.record(status="running", **record, **moves, **_environment())
+    folder.record(status="running", **record, **moves, **after_fix(earlier, record), **_environment())
     folder.write(RECIPE, yaml_text.dump(job.stored_recipe))
     return folder
+
+
+def after_fix(earlier: Run | None, record: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of `run.json` for a run that goes on after a failure of the user's code stopped it."""
+    if not earlier or not earlier.record.get("stopped_by_code"):
+        return {}
+    changes = earlier.record.get("code_changes", [])
+    if files := fixed_code(earlier, record):
+        log.warning(
+            f"{' and '.join(files)} changed after it stopped this run. The run goes on with the new code, and "
+            "keeps the work that it finished with the old. To start again instead, set a new `output`."
+        )
+        changes = [*changes, {"files": files, "after": earlier.record.get("error"), "was": earlier.record["code"]}]
+    return {"stopped_by_code": False} | ({"code_changes": changes} if changes else {})
 
 
 def lost_paths(run: Run, record: Mapping[str, Any]) -> dict[str, str]:

@@ -17,8 +17,17 @@ class Rollout(NamedTuple):
     ids: Sequence[int] = ()  # the reply's tokens, with its stop token. A served model gives none.
 
 
+class Scored(NamedTuple):
+    """What one part of a reward makes of one reply."""
+
+    value: float | None  # None if the part does not apply to the row, or failed on it
+    feedback: str = ""
+    failed: bool = False  # A judge gave no grade. The sum of the other parts would then be too low.
+
+
 class RewardScores(NamedTuple):
     """Each list has one entry per rollout. As in TRL, a function may return None for a row that it cannot score."""
 
-    totals: list[float | None]  # the weighted sum of the parts, which is None only if all of them are
+    totals: list[float | None]  # the weighted sum, or None if all are None or a judge failed
     parts: dict[str, list[float | None]]  # by name, and unweighted
+    feedback: Sequence[str] = ()  # the text that the functions returned with their numbers

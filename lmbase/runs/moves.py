@@ -18,13 +18,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lmbase.rewards.naming import file_and_name
+
 SUPERSEDED = "superseded"
 WINNER_SUFFIX = "-winner"  # A sweep's `winner.yaml` has its `output` beside the sweep, where nothing is yet.
 # The names of the recipe keys that may hold a path, which are those marked with a `Place`.
 PATH_KEYS = frozenset(
     {"output", "cache", "attribution", "queries", "train", "eval", "test", "dataset", "chat_template"}
     | {"model", "name", "reference", "encoder", "optimizer_model", "judge_model", "json_schema"}
+    | {"judge", "classifier"}
 )
+CODE_KEYS = frozenset({"reward", "function", "metric"})  # These may hold a path as FILE.py:NAME.
 _NOT_OURS = (
     "columns",
     "compare",
@@ -44,6 +48,9 @@ def with_paths(recipe: Any, change: Callable[[str], Any], key: str = "") -> Any:
             name: with_paths(value, change, "" if key == "stages" else str(name).rpartition(".")[2])
             for name, value in recipe.items()
         }
+    if key in CODE_KEYS and isinstance(recipe, str) and (parts := file_and_name(recipe)):
+        file = change(parts[0]) if Path(parts[0]).is_absolute() else parts[0]
+        return f"{file}:{parts[1]}" if isinstance(file, str) else file
     return (
         change(recipe) if key in PATH_KEYS and isinstance(recipe, str) and Path(recipe).is_absolute() else recipe
     )

@@ -9,8 +9,15 @@ from lmbase.section import MAY_CHANGE, Place, Section, SettingError
 from lmbase.tasks.metrics import TASK_METRICS
 from lmbase.tasks.structured import patterns
 
-_Label = Annotated[str, BeforeValidator(lambda label: json.dumps(label) if isinstance(label, int) else label)]
+LabelText = Annotated[str, BeforeValidator(lambda label: json.dumps(label) if isinstance(label, int) else label)]
 METRIC_OF_SETTING = {key: name for name, metric in TASK_METRICS.items() for key in metric.settings}
+
+
+def check_pattern(pattern: str | None) -> None:
+    try:
+        patterns.compiled(pattern or "")
+    except ValueError as error:
+        raise SettingError("pattern", f"is not a usable regular expression: {error}.") from error
 
 
 class TaskConfig(Section):
@@ -29,7 +36,7 @@ class TaskConfig(Section):
     metric: Literal[tuple(TASK_METRICS)] | None = None  # type: ignore[valid-type]
     """How replies are scored. Default: the metric that takes the task's `rubric`, `labels`, `fields`,
     `json_schema` or `pattern`, and otherwise inferred from the targets."""
-    labels: list[_Label] | dict[_Label, _Label] | None = Field(default=None, min_length=2)
+    labels: list[LabelText] | dict[LabelText, LabelText] | None = Field(default=None, min_length=2)
     """A list of the possible answers, or a map from coded targets to words, as in `{0: bad, 1: good}`. Default:
     the distinct targets."""
     rubric: str | None = Field(default=None, min_length=1)
@@ -60,10 +67,7 @@ class TaskConfig(Section):
             unused = [key for key in METRIC_OF_SETTING if key not in TASK_METRICS[metric].settings]
             unused += [] if TASK_METRICS[metric].has_labels else ["labels", "scoring"]
             self._refuse_unused(*unused, because=f"the metric is {metric}")
-        try:
-            patterns.compiled(self.pattern or "")
-        except ValueError as error:
-            raise SettingError("pattern", f"is not a usable regular expression: {error}.") from error
+        check_pattern(self.pattern)
         return self
 
     @property

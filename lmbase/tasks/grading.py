@@ -57,7 +57,7 @@ class Grader:
         judged = [index for index, (trial, _) in enumerate(rows) if trial.task.rubric and grades[index].answer]
         if judged:
             assert self._judge is not None
-            work = [(rows[index][0].task, grades[index]) for index in judged]
+            work = [_to_grade(rows[index][0].task, grades[index]) for index in judged]
             scores = judging.judge(self._judge, work, partial(self._progress, f"{stage}, judging"))
             for index, score in zip(judged, scores, strict=True):
                 grade = grades[index]
@@ -93,6 +93,12 @@ def check_scoring(tasks: Iterable[Task], *, is_local: bool) -> None:
     for task in tasks:
         if task.by_likelihood and not is_local:
             raise task.error("`scoring: likelihood` needs a local model, not a server or a function. Remove it.")
+
+
+def _to_grade(task: Task, grade: Grade) -> judging.ToGrade:
+    """The judge sees the task's original prompt, because a tuned prompt could contain text that sways it."""
+    request = slots.fill(task.prompts[0], grade.case.slots)
+    return judging.ToGrade(task.rubric or "", request, next(iter(grade.case.targets), None), grade.reply.spoken)
 
 
 def _failed(case: Case, reply: Reply) -> Grade:

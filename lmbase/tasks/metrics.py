@@ -22,6 +22,7 @@ from lmbase.tasks.structured import json_values, patterns, tool_calls
 MetricFunction = Callable[[str, Mapping[str, Any]], float]
 _MAX_GUESSED_LABELS, _MAX_RATING_STEPS = 20, 5
 MAX_DROPPED = 0.25  # the share of a task's rows that may be unusable
+MAX_LABELS = 1000
 _NO_CALL = "[]"
 
 

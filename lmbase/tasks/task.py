@@ -21,6 +21,7 @@ from lmbase.tasks import answers, first_release, numerals, slots, targets
 from lmbase.tasks.config import METRIC_OF_SETTING, TaskConfig
 from lmbase.tasks.metrics import (
     MAX_DROPPED,
+    MAX_LABELS,
     TASK_METRICS,
     Case,
     FromFunction,
@@ -32,7 +33,6 @@ from lmbase.tasks.metrics import (
 
 log = logging.getLogger(__name__)
 Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
-MAX_LABELS = 1000
 _TEST_SHARE = 1 / 3
 _REPEAT = "its input repeats an earlier row's"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")

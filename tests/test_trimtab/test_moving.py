@@ -15,8 +15,9 @@ from safetensors.torch import load_file
 
 import trimtab
 from lmbase.models.hub import locate_model
+from lmbase.rewards.config import RewardPart
 from lmbase.runs import read_lines
-from lmbase.runs.moves import PATH_KEYS, Whereabouts
+from lmbase.runs.moves import CODE_KEYS, PATH_KEYS, Whereabouts
 from lmbase.section import Place
 from tests import tiny
 from tests.released import samples
@@ -24,7 +25,7 @@ from tests.test_trimtab import project
 from trimtab import InputError, Run
 from trimtab.commands.comparing import compare
 from trimtab.recipe.loading import load_recipe
-from trimtab.recipe.schema import keys_of
+from trimtab.recipe.schema import keys_of, takes_code
 from trimtab.report import charts
 from trimtab.tasks import recipe_classes
 
@@ -247,7 +248,9 @@ def test_the_first_releases_runs_open_wherever_they_are(tmp_path):
 
 def test_every_key_that_holds_a_path_is_followed():
     fields = (entry for kind in recipe_classes().values() for entry in keys_of(kind))
-    assert {key[-1] for key, field in fields if any(isinstance(m, Place) for m in field.metadata)} == PATH_KEYS
+    fields, on_disk = [*fields, *keys_of(RewardPart)], (Place.DISK, Place.DISK_OR_HUB)
+    assert {key[-1] for key, field in fields if any(m in on_disk for m in field.metadata)} == PATH_KEYS
+    assert {key[-1] for key, field in fields if takes_code(field)} <= CODE_KEYS
 
 
 def test_text_that_looks_like_a_path_is_left_alone(tmp_path):

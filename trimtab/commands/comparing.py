@@ -20,6 +20,7 @@ from trimtab.resuming import flat, with_defaults
 
 Results = list[dict[str, Any]]
 _NOT_COMPARABLE = {
+    "reward": "their rewards differ",
     "tokens": "they tokenize the rows differently",
     "reference": "their references differ",
     "answers": "they score different answers of the rows, or rate them differently",

@@ -38,7 +38,7 @@ def _explain(details: ErrorDetails, recipe: dict[str, Any]) -> tuple[Key, str]:
         if unnumbered((*key, part)) in fields or is_unknown or is_entry:
             key = (*key, part)
     if isinstance(cause := details.get("ctx", {}).get("error"), SettingError):
-        return (*key, *cause.key.split(".")), cause.problem
+        return (*key, *filter(None, cause.key.split("."))), cause.problem
     if kind == "extra_forbidden":
         return key, _unknown((*unnumbered(key[:-1]), key[-1]), value, recipe)
     if kind == "missing":

@@ -16,13 +16,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmbase.errors import InputError, suggest
+from lmbase.rewards.naming import file_and_name
 from lmbase.runs import RECIPE, WINNER, Run, is_run, whereabouts
 from lmbase.section import Place, Recipe, Section
 from trimtab.recipe import bundled, other_files, yaml_text
 from trimtab.recipe.errors import explain
 from trimtab.recipe.other_tools import task_hint
 from trimtab.recipe.overrides import Overrides, assign, inner_recipes, parse, plain
-from trimtab.recipe.schema import section_in
+from trimtab.recipe.schema import section_in, takes_code
 from trimtab.recipe.yaml_text import Key
 from trimtab.tasks import recipe_classes
 from trimtab.workflows import links, space
@@ -31,6 +32,7 @@ from trimtab.workflows.config import SweepRecipe
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Where = Callable[[Key], str]
 _CANNOT_CONTAIN = {"pipeline": ("pipeline",), "sweep": ("pipeline", "sweep", "select")}
+_CODE = "FILE.py"  # appended to a key, to ask where the path of a function starts
 _CONTROL = re.compile(r"[\x00-\x1f\x85]")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|xlsx?|gz|zstd?|arrow|jinja|j2)", re.IGNORECASE)
@@ -83,8 +85,8 @@ def _inside(where: Where, place: Key) -> Where:
 
 
 def _base_folder(file: Path | None, key: Key) -> Path:
-    """Where a relative path starts. In a bundled recipe, only the sample data is relative to the file."""
-    is_beside = file and (file.parent != bundled.FOLDER or {"data", "tasks", "queries"} & set(key))
+    """Where a relative path starts. In a bundled recipe, only sample data and code are relative to the file."""
+    is_beside = file and (file.parent != bundled.FOLDER or {"data", "tasks", "queries", _CODE} & set(key))
     return file.parent if file and is_beside else Path.cwd()
 
 
@@ -118,13 +120,17 @@ def _check_nesting(outer: str, inner: dict[str, Any], where: Where) -> None:
 def _resolve_paths(data: dict[str, Any], where: Where, home: Callable[[Key], Path]) -> None:
     """Makes each path absolute. `home` gives the folder that a key's path starts from."""
     for holder, key, place in _places(recipe_classes()[_task(data, where)], data):
-        if _CONTROL.search(name := holder[key[-1]]):
+        entry = int(key[-1]) if isinstance(holder, list) else key[-1]
+        if _CONTROL.search(name := holder[entry]):
             raise InputError(
                 f"{where(key)}: `{'.'.join(key)}` is {name!r}, which has a control character. In double quotes a "
                 "backslash starts an escape: use / or single quotes."
             )
-        if not links.is_link(name):
-            holder[key[-1]] = _absolute(name, place, home(key))
+        if place is Place.CODE:
+            if parts := file_and_name(name):
+                holder[entry] = f"{_absolute(parts[0], place, home((*key, _CODE)))}:{parts[1]}"
+        elif not links.is_link(name):
+            holder[entry] = _absolute(name, place, home(key))
     for outer, inner in inner_recipes(data).items():
         if isinstance(inner, dict):
             _check_nesting(data["task"], inner, _inside(where, outer))
@@ -202,8 +208,8 @@ def _read(file: Path, name: str) -> tuple[dict[str, Any], dict[Key, int]]:
     return data, lines
 
 
-def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tuple[dict[str, Any], Key, Place]]:
-    """Each key that names something on disk, with the mapping that holds it."""
+def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tuple[Any, Key, Place]]:
+    """Each key that names something on disk, with the mapping or list that holds it."""
     if isinstance(data, list):
         for index, item in enumerate(data):
             yield from _places(section, item, (*prefix, str(index)))
@@ -212,8 +218,12 @@ def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tup
     for name, field in section.model_fields.items():
         if isinstance(data.get(name), list) and (inner := section_in(field)) and "dataset" in inner.model_fields:
             data[name] = [{"dataset": item} if isinstance(item, str) else item for item in data[name]]
+        if isinstance(data.get(name), list) and takes_code(field):
+            texts = [index for index, item in enumerate(data[name]) if isinstance(item, str)]
+            yield from ((data[name], (*prefix, name, str(index)), Place.CODE) for index in texts)
         if isinstance(data.get(name), str):
-            yield from ((data, (*prefix, name), mark) for mark in field.metadata if isinstance(mark, Place))
+            marks = [Place.CODE] if takes_code(field) else field.metadata
+            yield from ((data, (*prefix, name), mark) for mark in marks if isinstance(mark, Place))
         elif inner := section_in(field):
             yield from _places(inner, data.get(name), (*prefix, name))
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lmbase.errors import InputError, suggest
+from lmbase.rewards.naming import PassedFunction
 from lmbase.section import Section
 from trimtab.recipe import yaml_text
 from trimtab.recipe.schema import keys_of, unnumbered
@@ -22,6 +23,8 @@ def plain(value: Any) -> Any:
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
+    if callable(value):
+        return PassedFunction(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from lmbase.section import Section
+from lmbase.section import Place, Section
 from trimtab.recipe.yaml_text import Key
 
 
@@ -25,6 +25,15 @@ def _sections(kind: Any) -> Iterator[type[Section]]:
         yield kind
     for inner in get_args(kind):
         yield from _sections(inner)
+
+
+def takes_code(field: FieldInfo) -> bool:
+    """Whether the key, or an item of its list, may name a function."""
+    return Place.CODE in field.metadata or _is_marked(field.annotation)
+
+
+def _is_marked(kind: Any) -> bool:
+    return kind is Place.CODE or any(map(_is_marked, get_args(kind)))
 
 
 def unnumbered(key: Key) -> Key:

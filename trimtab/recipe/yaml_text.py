@@ -92,10 +92,11 @@ class _Representer(RoundTripRepresenter):
     def represent_text(self, text: str) -> Node:
         """Outside double quotes, Unicode's own line breaks would be read back as spaces."""
         style = '"' if re.search("[\x85\u2028\u2029]", text) else None
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+        return self.represent_scalar("tag:yaml.org,2002:str", str(text), style)
 
 
 _Representer.add_representer(str, _Representer.represent_text)
+_Representer.add_multi_representer(str, _Representer.represent_text)  # as for a function from Python
 _Representer.add_representer(type(None), SafeRepresenter.represent_none)  # `null`, not nothing
 
 

@@ -1,0 +1,59 @@
+"""A judge as a reward: a chat model grades each reply by a rubric."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from lmbase.chat.calls import Caller, open_replies
+from lmbase.chat.config import ChatModelConfig
+from lmbase.chat.notes import by_reason
+from lmbase.chat.opening import open_model
+from lmbase.chat.requests import JUDGING, Reply
+from lmbase.data.messages import transcript
+from lmbase.data.records import place_of
+from lmbase.errors import InputError
+from lmbase.rewards.rollouts import Rollout, Scored
+from lmbase.runs import REPLIES
+from lmbase.tasks import judging
+
+log = logging.getLogger(__name__)
+
+
+class JudgeReward:
+    name = "judge"
+
+    def __init__(self, config: ChatModelConfig, rubric: str) -> None:
+        self.model, self._rubric, self._sampling = open_model(config), rubric, config.sampling(JUDGING)
+
+    def check(self, rows: Sequence[Rollout]) -> None:
+        self.model.check([])
+
+    def scores(self, rollouts: Sequence[Rollout], cache: Path | None = None, **trl_arguments: Any) -> list[Scored]:
+        """An empty reply gets the lowest grade without a call, as it does in a task."""
+        spoken = [Reply(rollout.reply).spoken for rollout in rollouts]
+        asked = [index for index, text in enumerate(spoken) if text]
+        work = [
+            judging.ToGrade(self._rubric, _request(rollouts[at]), rollouts[at].expected or None, spoken[at])
+            for at in asked
+        ]
+        with open_replies(cache and cache / REPLIES) as database:
+            caller = Caller(self.model, self._sampling, database)
+            grades = dict(zip(asked, judging.judge(caller, work, lambda done, total: None), strict=True))
+        failed = [
+            place_of(rollouts[at].record) | {"used_for": "reward", "reason": grade}
+            for at, grade in grades.items()
+            if isinstance(grade, str)
+        ]
+        if failed:
+            problem = f"The judge gave no grade to {len(failed):,} of {len(asked):,} replies"
+            if len(failed) > len(asked) / 2:
+                raise InputError(f"{problem}. {' '.join(by_reason(failed))} Then run again to resume.")
+            log.warning(f"{problem}, which are left without a reward. {' '.join(by_reason(failed))}")
+        found = (grades.get(at, 0.0) for at in range(len(rollouts)))
+        return [Scored(None, grade, failed=True) if isinstance(grade, str) else Scored(grade) for grade in found]
+
+
+def _request(rollout: Rollout) -> str:
+    prompt = rollout.example.prompt
+    return prompt if isinstance(prompt, str) else transcript(prompt)
