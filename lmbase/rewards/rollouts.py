@@ -26,8 +26,8 @@ class Scored(NamedTuple):
 
 
 class RewardScores(NamedTuple):
-    """Each list has one entry per rollout. As in TRL, a function may return None for a row that it cannot score."""
+    """Each list has one entry per rollout. As in TRL, a batch function returns None for a row to skip."""
 
-    totals: list[float | None]  # the weighted sum, or None if all are None or a judge failed
+    totals: list[float | None]  # the weighted sum; None if every part is None, or a judge failed
     parts: dict[str, list[float | None]]  # by name, and unweighted
-    feedback: Sequence[str] = ()  # the text that the functions returned with their numbers
+    feedback: Sequence[str] = ()  # what the functions said
