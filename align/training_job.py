@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from align.config import TrainingRecipe, stored_form
+from align.config import stored_form
 from align.evaluation.before_after import BeforeAfter
 from align.evaluation.overlap import inherited_overlap, keep_prompts
 from align.export.compatibility import write_config
@@ -27,13 +27,12 @@ from align.training.trainer import PackedTrainer
 from align.training_inputs import TrainingInputs
 from lmbase import processes
 from lmbase.data import stats
-from lmbase.data.cache.storage import SourceToTokenize
 from lmbase.data.rows import Row
 from lmbase.data.splits import in_pieces, render_splits, show
 from lmbase.errors import InputError, TrainingError
 from lmbase.jobs import Job
 from lmbase.models import saving
-from lmbase.models.hub import STUB, ModelSource, locate_model
+from lmbase.models.hub import STUB, locate_model
 from lmbase.models.streamed import StreamedModel
 from lmbase.progress import Progress
 from lmbase.runs import ALL_NOTES, MERGED_BASE, ROW_RESULTS, Run, RunWriter
@@ -105,7 +104,9 @@ class TrainingJob(Job):
         estimates["tokens"] = budgeting.tokens(self.arguments, data.train)
         return {
             "findings": {
-                "train": stats.statistics_of(rows.summaries(), list(data.held_out.summaries()), "tokens", self.setup.objective.data_kind)
+                "train": stats.statistics_of(
+                    rows.summaries(), list(data.held_out.summaries()), "tokens", self.setup.objective.data_kind
+                )
             },
             "masks": stats.masks(rows[:shown], self.template.tokenizer, self.setup.objective.data_kind),
             "model": self._preview,

@@ -128,7 +128,10 @@ def all_tasks() -> dict[str, TaskEntry]:
             objective.recipe_class,
             lazy(objective.preparation),
             lazy("trimtab.results.training:show_training_results"),
-            lazy("trimtab.report." + ("online:online_report" if objective.samples_answers else "bodies:training_report")),
+            lazy(
+                "trimtab.report."
+                + ("online:online_report" if objective.samples_answers else "bodies:training_report")
+            ),
             {Product.MODEL: run_folder, Product.ROWS: _training_rows},
             results=_training_results,
         )

@@ -1,7 +1,7 @@
 """The two losses of online training. Both compare the rewards r of the answers in a group.
 
-BPO is the loss of `rankings` with soft labels. Answers with equal rewards are held at equal log-ratios, which keeps
-them diverse. Its optimum is reference * exp(r / (beta * score_temperature)) / Z.
+BPO is the loss of `rankings` with soft labels. Answers with equal rewards are held at equal log-ratios, which
+keeps them diverse. Its optimum is reference * exp(r / (beta * score_temperature)) / Z.
 
 GRPO (arXiv 2402.03300) has TRL's defaults. With A = (r - the group's mean) / its standard deviation, and rho the
 ratio of a token's probability to the one that it was sampled with, the token costs
@@ -200,7 +200,9 @@ class Online(Objective):
         from lmbase.devices import to_device
 
         settings, tokens = self.settings, torch.cat(list(logps))
-        old = [group.old_logps.setdefault(at, own.detach()) for at, own in zip(group.positions, logps, strict=True)]
+        old = [
+            group.old_logps.setdefault(at, own.detach()) for at, own in zip(group.positions, logps, strict=True)
+        ]
         repeated = np.repeat(group.targets[group.positions], list(map(len, logps)))
         advantage, ratio = to_device(repeated, tokens.device, tokens.dtype), (tokens - torch.cat(old)).exp()
         clipped = ratio.clamp(1 - settings.epsilon, 1 + (settings.epsilon_high or settings.epsilon))

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from transformers import TrainerCallback
 
-from align.training_inputs import TrainingInputs
 from align.objectives.online import OnlineRecipe
 from align.online import symptoms
 from align.online.held_out import HeldOutRewards
 from align.online.prompts import PromptTable
 from align.online.trainer import OnlineTrainer
 from align.training.trainer import PackedTrainer
+from align.training_inputs import TrainingInputs
 from align.training_job import TrainingJob
 from lmbase import processes
 from lmbase.data.records import place_of
@@ -70,7 +70,7 @@ class OnlineJob(TrainingJob):
 
 
 class _SampleWatcher(TrainerCallback):
-    """Logs the best and the worst answer to one prompt now and then, and gives each warning as soon as it applies."""
+    """Now and then it logs one prompt's best and worst answer. It gives each warning as soon as that applies."""
 
     def __init__(self, trainer: OnlineTrainer, folder: RunWriter) -> None:
         self._trainer, self._folder, self._warned = trainer, folder, set[str]()

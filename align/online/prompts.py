@@ -16,7 +16,12 @@ class PromptTable(CachedTable):
     """Its rows are groups. The memory probe and all estimates see the largest that a step's rows can be."""
 
     def __init__(
-        self, table: CachedTable, schema: TableSchema, renderer: Renderer, sampling: GroupSampling, context: int | None
+        self,
+        table: CachedTable,
+        schema: TableSchema,
+        renderer: Renderer,
+        sampling: GroupSampling,
+        context: int | None,
     ) -> None:
         vars(self).update(vars(table))
         self._schema, self._renderer, self._sampling, self._context = schema, renderer, sampling, context

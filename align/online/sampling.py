@@ -37,7 +37,9 @@ class RewardedSampler(NamedTuple):
     cache: Path | None  # for a judge's replies
     trainer_state: Callable[[], Any]  # which TRL gives its reward functions
 
-    def __call__(self, prompts: Sequence[Group], n: int, temperature: float, seed: Sequence[int]) -> list[Rewarded]:
+    def __call__(
+        self, prompts: Sequence[Group], n: int, temperature: float, seed: Sequence[int]
+    ) -> list[Rewarded]:
         """Every process must call it. An answer depends on `seed` and its position, and not on its process."""
         seeds, count = np.random.default_rng(seed).integers(2**62, size=(len(prompts), n)), processes.count()
         own = slice(processes.rank(), None, count)
@@ -57,7 +59,7 @@ class RewardedSampler(NamedTuple):
             for (prompt, _), own in zip(asked, completions, strict=True)
         ]
         cache = self.cache if processes.is_first() else None
-        totals, parts = self.reward.scores(rollouts, cache=cache, trainer_state=self.trainer_state())
+        totals, parts, _ = self.reward.scores(rollouts, cache=cache, trainer_state=self.trainer_state())
         rewards, *of_parts = np.array([totals, *parts.values()], np.float64).reshape(-1, *seeds.shape)
         remaining = iter(completions)
         return [

@@ -1,4 +1,4 @@
-"""What is logged about sampled answers, and the warnings that follow from it. The names are TRL's, where it has one."""
+"""What is logged about sampled answers, under TRL's names where it has one, and the warnings that follow."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,10 @@ _SIGNS = {
 
 
 def statistics_of(groups: Sequence[Rewarded]) -> dict[str, float]:
-    answers, rewards = [own for group in groups for own in group.completions], np.stack([g.rewards for g in groups])
+    answers, rewards = (
+        [own for group in groups for own in group.completions],
+        np.stack([g.rewards for g in groups]),
+    )
     parts = {f"rewards/{name}/mean": np.stack([g.parts[name] for g in groups]) for name in groups[0].parts}
     scored = {name: own[~np.isnan(own)] for name, own in {"reward": rewards, **parts}.items()}
     found = {name: float(own.mean()) for name, own in scored.items() if own.size}

@@ -1,7 +1,7 @@
 """The packed trainer, with each step's answers sampled first.
 
-A step is one round of sampling, however often it then updates the weights. Its samples are seeded by its number. So
-no sample outlives its step, and a checkpoint needs to hold none.
+A step is one round of sampling, however often it then updates the weights. Its samples are seeded by its number.
+So no sample outlives its step, and a checkpoint needs to hold none.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from lmbase.generation import Sampler
 from lmbase.patching import patched
 from lmbase.rewards.reward import Reward
 
-# A CPU's default token budget is chosen for speed. Its memory lets a group have this many tokens besides the prompt.
+# A CPU's default token budget is chosen for speed. Its memory allows a group this many tokens of answers.
 _CPU_ANSWER_TOKENS = 2048
 _HELD_OUT_ROWS_AT_ONCE = 64
 _TRAINING, _HELD_OUT = 0, 1  # in a seed
@@ -38,7 +38,13 @@ class OnlineTrainer(PackedTrainer):
     _objective: Online
 
     def __init__(
-        self, *args: Any, reward: Reward, sampling: GroupSampling, template: Template, cache: Path | None, **kwargs: Any
+        self,
+        *args: Any,
+        reward: Reward,
+        sampling: GroupSampling,
+        template: Template,
+        cache: Path | None,
+        **kwargs: Any,
     ) -> None:
         """Its rows are `Group` objects. `cache` is the folder for a judge's replies."""
         super().__init__(*args, **kwargs)
@@ -48,7 +54,9 @@ class OnlineTrainer(PackedTrainer):
     @cached_property
     def sample(self) -> RewardedSampler:
         sampler = Sampler(self.scorer, self._template)
-        return RewardedSampler(sampler, self._reward, self.sampling.max_new_tokens, self._cache, lambda: self.state)
+        return RewardedSampler(
+            sampler, self._reward, self.sampling.max_new_tokens, self._cache, lambda: self.state
+        )
 
     def tempered(self) -> AbstractContextManager[None]:
         """The policy that trains is the one that is sampled from, and the reference has the same temperature."""
@@ -102,7 +110,9 @@ class OnlineTrainer(PackedTrainer):
     def _micro_batches(self, rows: list[Row]) -> list[tuple[list[Row], bool]]:
         """All of a group stays in one process. If BPO's groups are split, their log-ratios are found first."""
         pieces = self._in_pieces(self.parallel.own_rows(rows, self.scorer))
-        split: list[Row] = [piece for piece in _groups(pieces) if self._objective.is_pairwise and not piece.is_whole]
+        split: list[Row] = [
+            piece for piece in _groups(pieces) if self._objective.is_pairwise and not piece.is_whole
+        ]
         for batch in self.scorer.micro_batches(split):
             ratios = iter(self.log_ratios(batch))
             for piece in _groups(batch):
@@ -136,7 +146,9 @@ class OnlineTrainer(PackedTrainer):
         sampled, greedy = map(statistics_of, self.answer_held_out(self.eval_dataset))
         means = sampled | ({"greedy_reward": greedy["reward"]} if "reward" in greedy else {})
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(self.eval_dataset))
+        return EvalLoopOutput(
+            predictions=None, label_ids=None, metrics=metrics, num_samples=len(self.eval_dataset)
+        )
 
 
 def _groups(rows: Sequence[Row]) -> list[Group]:

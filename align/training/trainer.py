@@ -214,7 +214,12 @@ class PackedTrainer(TrainerBridge):
         def probe() -> None:
             forward, is_first = self._forward_pass(largest), done == 0 and not self.step_zero
             self.step_zero |= guards.probe_step(
-                forward, self._in_pieces(largest), args, optimizer_bytes=state_bytes, steps_done=done, is_first=is_first
+                forward,
+                self._in_pieces(largest),
+                args,
+                optimizer_bytes=state_bytes,
+                steps_done=done,
+                is_first=is_first,
             )
 
         self.model.train()

@@ -21,6 +21,7 @@ class MetricInfo(NamedTuple):
 _ANSWERS, _ANSWERS_AND_REFERENCE = ("answers",), ("reference", "answers")
 METRICS = {
     "reward": MetricInfo("Reward", 1, depends_on=("reward",), span=UNBOUNDED),
+    "greedy_reward": MetricInfo("Reward of greedy answers", 1, depends_on=("reward",), span=UNBOUNDED),
     "loss": MetricInfo("Loss per token", -1, depends_on=("tokens",), training_label="Loss", on_loss_scale=True),
     "accuracy": MetricInfo("Preference accuracy", 1, True, _ANSWERS_AND_REFERENCE),
     "shorter_accuracy": MetricInfo("Preference accuracy where chosen is shorter", 1, True, _ANSWERS_AND_REFERENCE),

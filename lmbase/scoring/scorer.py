@@ -214,7 +214,13 @@ class Scorer(nn.Module):
             if not (self.packed or self.has_chunked_head):
                 return token_scores(tempered(self._logits(batch), self.temperature), targets, describe, squares)
             scores = head_scores(
-                self._causal_lm, self._hidden(batch), targets, describe, self.logit_chunk, squares, self.temperature
+                self._causal_lm,
+                self._hidden(batch),
+                targets,
+                describe,
+                self.logit_chunk,
+                squares,
+                self.temperature,
             )
             return batch.in_order(scores.to(self.device))
 

@@ -80,7 +80,8 @@ def test_grpo_gives_trls_gradient_weights_and_metrics_on_the_same_completions(
         for prompt, own in ours.latest
     }
     rewards = np.stack([own.rewards for _, own in ours.latest])
-    assert np.isnan(rewards).any() and len({len(a.ids) for _, own in ours.latest for a in own.completions}) > 2
+    assert np.isnan(rewards).any()
+    assert len({len(a.ids) for _, own in ours.latest for a in own.completions}) > 2
 
     def generate(self, prompt_ids, *_, **__):
         return [next(written[tuple(ids)]) for ids in prompt_ids], None, None
@@ -142,7 +143,8 @@ def test_a_group_that_is_split_or_runs_out_of_memory_gives_the_same_gradient(mod
 
     monkeypatch.setattr(Scorer, "__call__", watched)
     split, found = trained(load(model_folder, True), loss, temperature=0.8, token_budget=40)
-    assert split.scorer.token_budget <= 8 and max(widest[2:]) < N
+    assert split.scorer.token_budget <= 8
+    assert max(widest[2:]) < N
     assert distance(found[0], expected[0]) < 1e-4
     for name in ("loss", "kl", "entropy"):
         assert split.state.log_history[0][name] == pytest.approx(whole.state.log_history[0][name], rel=1e-3)
@@ -176,10 +178,19 @@ def test_the_unit_of_the_reward_does_not_change_what_bpo_learns(seed):
 
 def test_groups_without_two_different_rewards_teach_no_preference():
     rewards = np.array([[np.nan] * 3, [np.nan, 2.0, np.nan], [0.1 + 0.2, 0.3, 0.3], [0.0, 0.0, 0.0]])
-    assert are_equal(rewards).all() and not are_equal(np.array([[0, 1e-9]])).any()
+    assert are_equal(rewards).all()
+    assert not are_equal(np.array([[0, 1e-9]])).any()
     assert advantages(rewards, "group") == pytest.approx(np.zeros((4, 3)), abs=1e-9)
     targets = Online(OnlineLossConfig()).targets(rewards, saved := {})
-    assert not saved and not targets[:2].any() and targets[2:] == pytest.approx(np.stack([(1 - np.eye(3)) / 6] * 2))
+    assert (
+        not saved
+    )
+    assert (
+        not targets[:2].any()
+    )
+    assert (
+        targets[2:] == pytest.approx(np.stack([(1 - np.eye(3)) / 6] * 2))
+    )
 
 
 def statistics(texts, reward, *, stops=True):

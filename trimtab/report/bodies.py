@@ -110,7 +110,10 @@ def training_tiles(run: Run) -> list[Tile]:
     steps = Tile("Steps", f"{train['steps']:,}", f"on {train['rows']:,} rows, in {duration(train['seconds'])}")
     if "kept_step" not in train:
         return [steps]
-    return [Tile("Kept model", f"step {train['kept_step']:,}", f"which had the best held-out {train['kept_by']}"), steps]
+    return [
+        Tile("Kept model", f"step {train['kept_step']:,}", f"which had the best held-out {train['kept_by']}"),
+        steps,
+    ]
 
 
 def tile_of(label: str, value: float, interval: Sequence[float] | None, form: str = "{:.3f}") -> Tile:
@@ -140,7 +143,9 @@ def evaluation_report(run: Run) -> ReportBody:
     plots = [
         charts.bars("Rates and scores, with 95% intervals", shares, ""),
         _histogram(results),
-        charts.histogram("Answer length: model minus reference", changes_of(results, "answer_length"), "Characters"),
+        charts.histogram(
+            "Answer length: model minus reference", changes_of(results, "answer_length"), "Characters"
+        ),
     ]
     sampled = [
         Sample(row["prompt"], [(f"Sample {at}", text) for at, text in enumerate(row["model"]["draws"], 1)])

@@ -28,7 +28,9 @@ def online_report(run: Run) -> ReportBody:
     rewards, tiles = _series(log, {"Training": "reward", "Held out": "eval_reward"}), []
     if "reward" in change:
         kept = metrics["train"].get("kept_step", metrics["train"]["steps"])
-        rewards["Held out"] = sorted({0: before["reward"], **dict(rewards["Held out"]), kept: after["reward"]}.items())
+        rewards["Held out"] = sorted(
+            {0: before["reward"], **dict(rewards["Held out"]), kept: after["reward"]}.items()
+        )
         tiles = [
             Tile("Held-out reward", f"{after['reward']:.3f}", f"{before['reward']:.3f} before training"),
             tile_of("Change in reward", change["reward"], change["reward_interval"], "{:+.3f}"),
@@ -39,8 +41,14 @@ def online_report(run: Run) -> ReportBody:
     parts = {key[len("rewards/") : -len("/mean")]: key for row in log for key in row if key.startswith("rewards/")}
     plots = [
         charts.curves("Reward", rewards),
-        charts.histogram("Change in each held-out prompt's reward", changes_of(results, "reward"), "After minus before"),
-        *(charts.curves(f"Reward: {name}", _series(log, {name: key})) for name, key in parts.items() if len(parts) > 1),
+        charts.histogram(
+            "Change in each held-out prompt's reward", changes_of(results, "reward"), "After minus before"
+        ),
+        *(
+            charts.curves(f"Reward: {name}", _series(log, {name: key}))
+            for name, key in parts.items()
+            if len(parts) > 1
+        ),
         *(charts.curves(title, _series(log, lines)) for title, lines in _CURVES.items()),
     ]
     verdicts = metrics["warnings"] + ["No rows were held out, so the model was not evaluated."] * (not after)

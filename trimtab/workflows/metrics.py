@@ -31,7 +31,9 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
             "each model, run `task: evaluate` on each with `data.kind: rankings`, and compare those runs."
         )
     for key in (key for key in sweep.space if key.partition(".")[0] == "reward"):
-        raise InputError(f"`{key}` cannot be searched, because each trial would be measured by a different reward.")
+        raise InputError(
+            f"`{key}` cannot be searched, because each trial would be measured by a different reward."
+        )
     if "data.label_threshold" in sweep.space:
         raise InputError(
             "`data.label_threshold` cannot be searched, because it also decides which held-out answers are good. "
@@ -39,7 +41,11 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
         )
     testable = [] if objective.samples_answers else [f"eval.{name}" for name in (*objective.test_metrics, "kl")]
     if sweep.test and sweep.goal not in testable:
-        fix = f", or optimize one of: {', '.join(testable)}" if testable else ", and run `task: evaluate` on the winner"
+        fix = (
+            f", or optimize one of: {', '.join(testable)}"
+            if testable
+            else ", and run `task: evaluate` on the winner"
+        )
         raise InputError(f"`test` cannot measure `{sweep.goal}`. Remove `test`{fix}.")
     known = [*_OF_ANY_OBJECTIVE, *testable[-1:], *(f"eval.{name}" for name in objective.held_out_metrics)]
     known += [f"eval.{name}" for name, metric in METRICS.items() if metric.from_samples and trial.samples.count]
