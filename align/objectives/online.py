@@ -174,11 +174,17 @@ class Online(Objective):
         ours, theirs, found = iter(logps), iter(reference), []
         for group in rows:
             assert isinstance(group, Group)
-            own = list(islice(ours, len(group.answers))), list(islice(theirs, len(group.answers)))
-            found.append((self._bpo if self.is_pairwise else self._grpo)(group, *own))
+            own, own_reference = (list(islice(values, len(group.answers))) for values in (ours, theirs))
+            old = map(group.old_logps.setdefault, group.positions, (tokens.detach() for tokens in own))
+            ratio = ((tokens := torch.cat(own)) - torch.cat(list(old))).exp()
+            # Weighted by the ratio, the estimate is unbiased for reused samples too.
+            kl = ratio * kl_estimate(tokens, torch.cat(own_reference))
+            loss, metrics = (
+                self._bpo(group, own, own_reference) if self.is_pairwise else self._grpo(group, ratio, kl)
+            )
+            found.append(Losses(loss, metrics | {"kl": kl.detach()}))
         metrics = {name: torch.cat([own.metrics[name] for own in found]) for name in found[0].metrics}
-        kl = kl_estimate(torch.cat(list(logps)).detach(), torch.cat(list(reference)))
-        return Losses(torch.stack([own.rows for own in found]), metrics | {"kl": kl})
+        return Losses(torch.stack([own.rows for own in found]), metrics)
 
     def _bpo(self, group: Group, logps: Logps, reference: Logps) -> Losses:
         """A piece of a group takes the other answers' log-ratios as constants, so the gradients add up."""
@@ -194,21 +200,16 @@ class Online(Objective):
         loss = (weights * bregman_loss(rewards[:, None] - rewards, self.settings.divergence)).sum()
         return Losses(count * loss - (count - len(own)) * loss.detach(), {})
 
-    def _grpo(self, group: Group, logps: Logps, reference: Logps) -> Losses:
-        import torch
-
+    def _grpo(self, group: Group, ratio: "Tensor", kl: "Tensor") -> Losses:
+        """Both tensors have a value for each token of the group's answers."""
         from lmbase.devices import to_device
 
-        settings, tokens = self.settings, torch.cat(list(logps))
-        old = [
-            group.old_logps.setdefault(at, own.detach()) for at, own in zip(group.positions, logps, strict=True)
-        ]
-        repeated = np.repeat(group.targets[group.positions], list(map(len, logps)))
-        advantage, ratio = to_device(repeated, tokens.device, tokens.dtype), (tokens - torch.cat(old)).exp()
+        settings, lengths = self.settings, [sequence.count for sequence in group.sequences]
+        advantage = to_device(np.repeat(group.targets[group.positions], lengths), ratio.device, ratio.dtype)
         clipped = ratio.clamp(1 - settings.epsilon, 1 + (settings.epsilon_high or settings.epsilon))
-        losses = -torch.minimum(ratio * advantage, clipped * advantage)
+        losses = -(ratio * advantage).minimum(clipped * advantage)
         if self.beta:
-            losses = losses + self.beta * ratio * kl_estimate(tokens, torch.cat(list(reference)))
+            losses = losses + self.beta * kl
         is_clipped = clipped * advantage < ratio * advantage
         return Losses(losses.sum(), {"clip_ratio/region_mean": is_clipped} if settings.num_iterations > 1 else {})
 

@@ -123,7 +123,7 @@ def test_bpo_gives_the_gradient_of_the_soft_loss_written_plainly(model_folder):
             for (r, d), (other_r, other_d) in itertools.permutations(scored, 2):
                 label = 1 / (1 + math.exp((other_r - r) / temperature))
                 loss = -label * torch.nn.functional.logsigmoid(0.4 * (d - other_d)) / math.comb(len(scored), 2)
-                (loss / len(PROMPTS)).backward()
+                (loss / len(PROMPTS)).backward(retain_graph=True)
         optimizer.step()
     assert distance(gradient, torch.cat([w.grad.flatten() for w in model.parameters() if w.requires_grad])) < 1e-4
     assert trainer.state.log_history[0]["score_temperature"] == pytest.approx(temperature)
@@ -136,15 +136,15 @@ def test_a_group_that_is_split_or_runs_out_of_memory_gives_the_same_gradient(mod
 
     def watched(self, sequences, *args, **kwargs):
         if torch.is_grad_enabled() and self.temperature != 1:
-            if self.token_budget > 8 and len(widest) == 2:
-                raise torch.OutOfMemoryError
             widest.append(len(sequences))
+            if len(widest) == 3:
+                raise torch.OutOfMemoryError
         return call(self, sequences, *args, **kwargs)
 
     monkeypatch.setattr(Scorer, "__call__", watched)
     split, found = trained(load(model_folder, True), loss, temperature=0.8, token_budget=40)
-    assert split.scorer.token_budget <= 8
-    assert max(widest[2:]) < N
+    assert split.scorer.token_budget < 40
+    assert max(widest[3:]) < N
     assert distance(found[0], expected[0]) < 1e-4
     for name in ("loss", "kl", "entropy"):
         assert split.state.log_history[0][name] == pytest.approx(whole.state.log_history[0][name], rel=1e-3)
@@ -182,15 +182,9 @@ def test_groups_without_two_different_rewards_teach_no_preference():
     assert not are_equal(np.array([[0, 1e-9]])).any()
     assert advantages(rewards, "group") == pytest.approx(np.zeros((4, 3)), abs=1e-9)
     targets = Online(OnlineLossConfig()).targets(rewards, saved := {})
-    assert (
-        not saved
-    )
-    assert (
-        not targets[:2].any()
-    )
-    assert (
-        targets[2:] == pytest.approx(np.stack([(1 - np.eye(3)) / 6] * 2))
-    )
+    assert not saved
+    assert not targets[:2].any()
+    assert targets[2:] == pytest.approx(np.stack([(1 - np.eye(3)) / 6] * 2))
 
 
 def statistics(texts, reward, *, stops=True):

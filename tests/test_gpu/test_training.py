@@ -58,6 +58,18 @@ def test_thumbs_and_rankings_train_as_on_a_cpu(recipe, feedback, way):
     assert torch.device(run.record["paths"]["device"]).type == DEVICE.type
 
 
+@pytest.mark.parametrize("way", cases("lora", "qlora", "full", "int8"))
+def test_online_training_samples_on_the_tree_and_raises_its_reward(recipe, way, caplog):
+    online = {"task": "online", "reward": lambda reply, row: sum(map(str.isalpha, reply)), "samples": {"count": 1}}
+    online |= {"generation": {"n": 32, "max_new_tokens": 2, "temperature": 0.9, "eval_n": 32}}
+    online |= {"loss": {"method": "grpo", "num_iterations": 2} if way in ("lora", "full") else {}}
+    run = trimtab.run(recipe, WAYS[way] | online | {"train.learning_rate": 0.01, "train.max_steps": 6})
+    assert run.metrics["change"]["reward"] > 0
+    assert log_of(run)[-1]["kl"] > log_of(run)[0]["kl"]
+    assert torch.device(run.record["paths"]["device"]).type == DEVICE.type
+    assert "padded batches" not in caplog.text
+
+
 def test_a_loss_mix_with_wpo_has_the_loss_of_a_cpu_and_learns(recipe):
     mix = {"loss": {"loss_type": ["sigmoid", "bco_pair", "sft"], "use_weighting": True}}
     run, cpu = (trimtab.run(recipe, mix | own) for own in ({}, {"train.use_cpu": True, "output": "cpu"}))

@@ -33,7 +33,11 @@ FIRST = {
 }
 KTO = {"task": "kto", "data.train": "thumbs.jsonl", "loss.undesirable_weight": 0.1}
 RANKINGS = {"loss.pairs": "all", "data.train": "rated.jsonl"}
+ONLINE = {"task": "online", "samples": {"count": 1}, "generation": {"n": 3, "max_new_tokens": 5}}
+ONLINE |= {"reward": lambda reply, row: len(reply) / 10, "loss.beta": 0.5}
 CASES = {
+    "online-ddp": ONLINE | {"train.token_budget": 30},
+    "online-ddp-grpo": ONLINE | LORA | {"loss.method": "grpo", "loss.num_iterations": 2, "train.eval_steps": 2},
     "kto-ddp": KTO,
     "kto-fsdp": KTO | LORA | FSDP,
     "bpo-fsdp-rankings": RANKINGS | FSDP,
@@ -80,18 +84,17 @@ def recipe(root, output, world=WORLD):
 
 
 def train(root, case, output):
-    spy, passes, make, share = WholeGradients(), [], TrainingSetup.trainer, ParallelStrategy.micro_batches
+    spy, passes, make, share = WholeGradients(), [], TrainingSetup.trainer, ParallelStrategy.own_rows
 
     def spied(*arguments):
         (trainer := make(*arguments)).add_callback(spy)
         return trainer
 
-    def counted(self, rows, scorer):
-        batches = share(self, rows, scorer)
-        passes.append(sum(counts for _, counts in batches))
-        return batches
+    def counted(self, *arguments):
+        passes.append([row.line for row in share(self, *arguments)])
+        return share(self, *arguments)
 
-    with patch.object(TrainingSetup, "trainer", spied), patch.object(ParallelStrategy, "micro_batches", counted):
+    with patch.object(TrainingSetup, "trainer", spied), patch.object(ParallelStrategy, "own_rows", counted):
         paths = {key: str(root / CASES[case][key]) for key in ("model", "data.train") if key in CASES[case]}
         trimtab.run(recipe(root, output), CASES[case] | paths)
     return {"gradients": spy.gradients, "passes": processes.gather(passes)}

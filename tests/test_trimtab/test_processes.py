@@ -47,7 +47,8 @@ def test_two_processes_have_the_gradients_of_one(shared, results, tmp_path, case
     assert together.metrics["train"].get("kept_step") == (1 if "best" in case else None)
     assert together.record["paths"]["parallel"] == case.split("-")[1].upper()
     for part in ("before", "eval"):
-        assert together.metrics[part]["loss"] == pytest.approx(alone.metrics[part]["loss"], rel=limit)
+        name = "reward" if "online" in case else "loss"
+        assert together.metrics[part][name] == pytest.approx(alone.metrics[part][name], rel=limit)
     assert together.metrics["eval"].get("kl", 0) == pytest.approx(alone.metrics["eval"].get("kl", 0), rel=0.02)
     assert [entry["event"] for entry in read_lines(together, "log.jsonl")] == [
         entry["event"] for entry in read_lines(alone, "log.jsonl")

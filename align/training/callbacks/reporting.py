@@ -33,7 +33,7 @@ class LoggingCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         state.log_history[-1]["seconds"] = round(self.seconds, 3)
-        if "loss" in logs or "eval_loss" in logs:
+        if "loss" in logs or "eval_runtime" in logs:
             self._folder.log("step" if "loss" in logs else "eval", **state.log_history[-1])
         if "loss" in logs:
             shown = "reward" if "reward" in logs else "loss"

@@ -1,0 +1,173 @@
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+
+import trimtab
+from lmbase.runs import read_lines
+from tests import tiny
+from tests.test_trimtab.test_processes import weights
+from trimtab import InputError, Run
+
+CHECKS = """from pathlib import Path
+
+def letters(reply, row):
+    if Path("broken").exists() and len(Path("run/log.jsonl").read_text().split("grad_norm")) > 2:
+        raise KeyError("oops")
+    return sum(map(str.isalpha, reply)) + 0 * len(row["topic"])
+"""
+# A random model needs many samples to learn what carries over to other prompts.
+ENOUGH = {"generation": {"n": 48, "eval_n": 48, "max_new_tokens": 1}, "train.per_device_train_batch_size": 8}
+
+
+@pytest.fixture
+def recipe(recipe):
+    Path("checks.py").write_text(CHECKS)
+    rows = [{"topic": word, "target": "yes"} for word in tiny.WORDS]
+    return recipe | {
+        "task": "online",
+        "data": {
+            "train": str(tiny.write_jsonl(Path("topics.jsonl").absolute(), rows)),
+            "prompt_template": "Tell me about {topic}.",
+            "eval_fraction": 0.34,
+        },
+        "reward": f"{Path('checks.py').absolute()}:letters",
+        "generation": {"n": 4, "max_new_tokens": 3},
+        "samples": {"count": 2},
+        "train": {"learning_rate": 0.02, "per_device_train_batch_size": 3, "max_steps": 5},
+    }
+
+
+def steps_of(run):
+    steps = (entry for entry in read_lines(run, "log.jsonl") if entry["event"] in ("step", "samples"))
+    return [{key: value for key, value in entry.items() if key not in ("seconds", "time")} for entry in steps]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"loss.method": "grpo", "lora": None, "train.learning_rate": 3e-3},
+        {"quant": {"method": "nf4"}},
+        {"quant": {"method": "halo", "kernel": "plain"}, "loss.method": "grpo", "train.packing": "padded"},
+    ],
+)
+def test_training_raises_the_held_out_reward(recipe, changes):
+    run = trimtab.run(recipe, ENOUGH | changes)
+    before, after, change = (run.metrics[key] for key in ("before", "eval", "change"))
+    assert change["reward"] == pytest.approx(after["reward"] - before["reward"])
+    assert change["reward_interval"][0] > 0
+    rows = read_lines(run, "rows.jsonl")
+    for role, metrics in (("reference", before), ("model", after)):
+        draws, greedy = (
+            [draw for row in rows for draw in row[role]["draws"]],
+            [row[role]["answer"] for row in rows],
+        )
+        for name, texts in (("reward", draws), ("greedy_reward", greedy)):
+            assert metrics[name] == pytest.approx(fmean(sum(map(str.isalpha, text)) for text in texts))
+    first, *_, last = (entry for entry in steps_of(run) if "loss" in entry)
+    assert first["kl"] < 1e-6 < last["kl"]
+    assert first["entropy"] == pytest.approx(before["entropy"], rel=0.1)
+    assert after["drawn_kl"] > 0
+
+
+@pytest.mark.parametrize("loss", [{}, {"method": "grpo", "num_iterations": 2, "beta": 0.1}])
+def test_a_run_resumed_after_ctrl_c_or_a_failed_reward_equals_an_unbroken_one(recipe, interrupt, loss):
+    recipe |= {"loss": loss}
+    unbroken = trimtab.run(recipe, {"output": "unbroken"})
+    Path("broken").touch()
+    with pytest.raises(InputError, match=r"(?s)checks.py:letters raised KeyError on the row at line \d+.*oops"):
+        trimtab.run(recipe)
+    Path("broken").unlink()
+    interrupt(4)
+    with pytest.raises(KeyboardInterrupt):
+        trimtab.run(recipe)
+    run = trimtab.run(recipe)
+    assert [entry["step"] for entry in read_lines(run, "log.jsonl") if entry["event"] == "resumed"] == [2, 4]
+    assert torch.equal(weights(run.path), weights(unbroken.path))
+    assert steps_of(run) == steps_of(unbroken)
+    assert run.metrics["eval"] == unbroken.metrics["eval"]
+
+
+def test_the_batch_size_counts_prompts_and_each_step_samples_anew(recipe):
+    calls = []
+
+    def noted(prompts, completions, trainer_state, **_):
+        calls.append((trainer_state.global_step, prompts, completions))
+        return [len(completion[0]["content"]) for completion in completions]
+
+    changes = {"reward": noted, "data.eval_fraction": 0, "data.limit": 4, "train.max_steps": 2}
+    changes |= {"train.per_device_train_batch_size": 2, "train.gradient_accumulation_steps": 2}
+    trimtab.run(recipe, changes | {"train.learning_rate": 1e-12})
+    assert [(step, len(prompts), len(set(map(str, prompts)))) for step, prompts, _ in calls] == [
+        (0, 16, 4),
+        (1, 16, 4),
+    ]
+    assert len({str(completion) for *_, completions in calls for completion in completions}) > 24
+
+
+def test_a_constant_reward_is_a_warning_while_it_trains_and_in_the_report(recipe, caplog):
+    run = trimtab.run(recipe, {"reward": lambda reply, row: 0.5, "train.max_steps": 6, "loss.method": "grpo"})
+    assert "After 5 steps: The reward has been constant, at 0.5" in caplog.text
+    assert "The reward has been constant, at 0.5" in run.report_path.read_text()
+    assert run.metrics["change"]["reward"] == 0
+
+
+def test_the_step_with_the_best_held_out_reward_is_kept(recipe):
+    worst = {"train.extra": {"greater_is_better": False}, "train.eval_steps": 1}
+    run = trimtab.run(recipe, {"train.load_best_model_at_end": True, "generation.eval_n": 8} | worst)
+    rewards = {
+        entry["step"]: entry["eval_reward"] for entry in read_lines(run, "log.jsonl") if "eval_reward" in entry
+    }
+    assert run.metrics["train"]["kept_step"] == min(rewards, key=rewards.get) < 5
+    assert run.metrics["eval"]["reward"] == pytest.approx(min(rewards.values()))
+
+
+def test_the_commands_work_on_an_online_run_and_only_run_and_check_execute_its_code(command, real_charts):
+    Path("checks.py").write_text(CHECKS + "Path('executed').touch()\n")
+    for name in ("check", "run"):
+        code, out, err = command(name, "r.yaml")
+        assert (code, "Executing your code in" in out + err) == (0, True)
+    assert "The held-out reward changed by" in out
+    page, run = Run("run").report_path.read_text(), Run("run")
+    assert all(words in page for words in ("Samples during training", "Share of groups with equal rewards"))
+    assert command("run", "r.yaml", "loss.method=grpo", "output=other")[0] == 0
+    Path("executed").unlink()
+    assert "reward of greedy answers" in command("compare", "run", "other")[1]
+    assert command("export", "run", "--to", "export")[0] == 0
+    assert "online BPO" in Path("export/README.md").read_text()
+    evaluation = trimtab.run({"task": "evaluate", "model": "run", "output": "e", "samples": {"max_new_tokens": 3}})
+    answers = [[row["model"]["answer"] for row in read_lines(own, "rows.jsonl")] for own in (run, evaluation)]
+    assert answers[0] == answers[1]
+    with pytest.raises(InputError, match="trained on its own samples"):
+        trimtab.run({"task": "attribution", "model": "run", "output": "a"})
+    assert not Path("executed").exists()
+
+
+def test_a_sweep_maximizes_the_held_out_reward(recipe):
+    del recipe["output"]
+    recipe["generation"] = ENOUGH["generation"]
+    sweep = {"task": "sweep", "recipe": recipe, "space": {"train.learning_rate": [1e-9, 0.02]}, "output": "sweep"}
+    winner = trimtab.run(sweep | {"maximize": "eval.reward"}).winner
+    assert winner.record["recipe"]["train"]["learning_rate"] == 0.02
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"loss.epsilon": 0.1}, "`method` is bpo"),
+        ({"loss": {"method": "grpo", "epsilon": 0.1}}, "`num_iterations` is 1"),
+        ({"loss": {"method": "grpo", "score_temperature": 1.0}}, "`method` is grpo"),
+        ({"loss.beta": 0}, "BPO learns nothing"),
+        ({"generation.n": 1}, "generation.n"),
+        ({"generation.temperature": 0}, "generation.temperature"),
+        ({"samples.max_new_tokens": 9}, "Use `generation.max_new_tokens`"),
+        ({"train.fsdp": True}, "several processes then use DDP"),
+        ({"lora.dropout": 0.1}, "without dropout"),
+        ({"generation.eval_n": 3, "data.eval_fraction": 0}, "no rows are held out"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused_with_its_reason(recipe, changes, words):
+    with pytest.raises(InputError, match=words):
+        trimtab.run(recipe, changes)
