@@ -19,6 +19,7 @@ class TrainingInputs(NamedTuple):
     source: ModelSource
     data: dict[str, SourceToTokenize]
     limit_eval: bool  # as in `render_splits`
+    names_date: bool  # whether `data.template_date` is the user's, and not pinned by an earlier run
 
 
 def resolve(recipe: TrainingRecipe, earlier: Mapping[str, Any]) -> TrainingInputs:
@@ -39,4 +40,4 @@ def resolve(recipe: TrainingRecipe, earlier: Mapping[str, Any]) -> TrainingInput
     else:
         limit_eval = not is_first_release and "eval_fraction" not in recipe.data.model_fields_set
     resolved = with_precision_of(earlier, recipe).model_copy(update={"data": data})
-    return TrainingInputs(resolved, source, sources, limit_eval)
+    return TrainingInputs(resolved, source, sources, limit_eval, bool(recipe.data.template_date))

@@ -54,7 +54,7 @@ class TrainingJob(Job):
     uses_all_processes = True
 
     def __init__(self, inputs: TrainingInputs) -> None:
-        recipe, source, data, limit_eval = inputs
+        recipe, source, data, limit_eval, names_date = inputs
         self.setup = TrainingSetup(recipe, source)
         self.template = self.setup.template
         self.data = render_splits(data, recipe.data, self.template, recipe.seed, limit_eval=limit_eval)
@@ -71,7 +71,7 @@ class TrainingJob(Job):
             self.setup.objective.check_selection(metric.removeprefix("eval_"), self.data.held_out)
         if recipe.lora and recipe.lora.fresh and not source.base:
             raise InputError(f"`lora.fresh` has no effect, because {recipe.model} is not an adapter. Remove it.")
-        if recipe.data.template_date and not self.template.day:
+        if names_date and not self.template.day:
             raise InputError(
                 "`data.template_date` has no effect, because the chat template prints no date. Remove it."
             )

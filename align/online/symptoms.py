@@ -10,7 +10,9 @@ from align.objectives.online import are_equal
 from align.online.sampling import Rewarded
 
 Statistics = Mapping[str, float]
-_WINDOW, _PHRASE = 5, 3  # steps, and tokens
+# In logged steps. A policy often passes through a degenerate state early on, so that must last to be a warning.
+_CONSTANT_STEPS, _WINDOW = 5, 10
+_PHRASE = 3  # tokens
 # For each sign of degeneration: the least that it must rise by, the least that it must reach, and its description.
 _SIGNS = {
     "completions/clipped_ratio": (0.4, 0.5, "of the answers run into `generation.max_new_tokens`"),
@@ -61,11 +63,11 @@ def degeneration(before: Statistics, after: Statistics) -> dict[str, str]:
 def of_log(history: Sequence[Statistics], *, is_finished: bool = False) -> dict[str, str]:
     """The warnings that a trainer's log calls for, by their cause."""
     steps = [entry for entry in history if "frac_reward_zero_std" in entry and "loss" in entry]
-    if not steps or (len(steps) < _WINDOW and not is_finished):
+    if not steps or (len(steps) < _CONSTANT_STEPS and not is_finished):
         return {}
     if all(entry["frac_reward_zero_std"] == 1 for entry in steps):
         return {"constant": " ".join(_constant_reward(steps))}
-    size = min(_WINDOW, len(steps) // 2)
+    size = min(_WINDOW, len(steps) // 2) if is_finished or len(steps) >= 2 * _WINDOW else 0
     return degeneration(_means(steps[:size]), _means(steps[-size:])) if size else {}
 
 

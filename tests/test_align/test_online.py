@@ -206,5 +206,5 @@ def statistics(texts, reward, *, stops=True):
 )
 def test_a_reward_that_rises_while_the_answers_degenerate_is_a_warning(later, words):
     first = statistics(["tea", "rain", "boats", "maps"], 0)
-    found = list(symptoms.of_log([first] * 5 + [later] * 5).values())
+    found = list(symptoms.of_log([first] * 10 + [later] * 10).values())
     assert [words in warning for warning in found] == [True] * bool(words)
