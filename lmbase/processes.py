@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
-from lmbase.errors import InputError, TrainingError, first_line
+from lmbase.errors import InputError, TrainingError, UserCodeError, first_line
 from lmbase.patching import patched
 
 Result = TypeVar("Result")
@@ -122,7 +122,7 @@ def _portable(outcome: _Outcome) -> _Outcome:
     if outcome.error is None:
         return outcome
     prefix = f"Process {_distributed().get_rank()}: "
-    for kind in (InputError, TrainingError, OSError):
+    for kind in (UserCodeError, InputError, TrainingError, OSError):
         if isinstance(outcome.error, kind):
             return _Outcome(error=kind(prefix + str(outcome.error)))
     return _Outcome(error=OSError(f"{prefix}{type(outcome.error).__name__}: {first_line(outcome.error)}"))

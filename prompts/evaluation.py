@@ -114,6 +114,7 @@ def _answer(trial: Trial, grade: Grade) -> dict[str, Any]:
         {"task": trial.task.name, **place_of(grade.case), "messages": trial.messages(grade.case)}
         | {"reply": reply.text, "answer": grade.answer, "targets": list(grade.case.targets)}
         | {"score": None if reply.failure else grade.score}
+        | ({"feedback": grade.feedback} if grade.feedback else {})
         | {key: value for key in ("failure", "refused", "reasoning") if (value := getattr(reply, key))}
     )
 

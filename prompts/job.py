@@ -1,5 +1,6 @@
 """The job of a `prompts` recipe: it reads the tasks, runs the experiment and writes the run folder."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from lmbase.chat.config import as_section
 from lmbase.jobs import Job
 from lmbase.pinning import pinned
 from lmbase.progress import Progress
+from lmbase.rewards.functions import code_notes, code_record
 from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SYSTEM_PROMPT, RunWriter
 from lmbase.tasks import stats
 from lmbase.tasks.grading import Trial
@@ -17,6 +19,8 @@ from lmbase.tasks.task import Task
 from prompts.config import PromptsRecipe
 from prompts.experiment import Experiment
 from prompts.roles import RECIPE_KEYS, ModelRoles
+
+log = logging.getLogger(__name__)
 
 
 def prepare(recipe: PromptsRecipe, earlier: Mapping[str, Any]) -> Job:
@@ -37,8 +41,12 @@ class PromptJob(Job):
         self.stored_recipe = recipe.model_copy(update=resolved).model_dump(exclude_none=True)
         self.model_fingerprint = " ".join(model.fingerprint for model in models.values())
         self.data_record = stats.data_reports(experiment.tasks, Path(recipe.output))
+        functions = [task.function for task in experiment.tasks if task.function]
+        self.extra_record, self._notes = code_record(functions), code_notes(functions)
 
     def begin(self) -> None:
+        for note in self._notes:
+            log.info(note)
         self._experiment.check(self._roles)
 
     def inspect(self, shown: int) -> dict[str, Any]:
@@ -49,7 +57,7 @@ class PromptJob(Job):
         ]
         base_calls = planned.search + planned.evaluation
         calls = {"model": base_calls, "optimizer": planned.optimizer_with_retries, "judge": planned.judge}
-        return {
+        return ({"model": {"notes": self._notes}} if self._notes else {}) | {
             "findings": {split.task.name: stats.task_statistics(split.train, split.test) for split in splits},
             "masks": [preview for trial in trials for preview in stats.preview_requests(trial, shown)],
             "estimates": {

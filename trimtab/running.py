@@ -23,7 +23,7 @@ from lmbase.models.hub import on_behalf_of
 from lmbase.pinning import FIRST_TRIAL, dated_recipe
 from lmbase.progress import Progress
 from lmbase.runs import RECIPE, REPORT, NullWriter, Run, RunWriter, earlier_run, is_run, whereabouts, writing
-from lmbase.runs.moves import Whereabouts, exists
+from lmbase.runs.moves import Whereabouts, code_files, exists
 from lmbase.runs.ownership import check_checkpoints
 from lmbase.section import Recipe
 from trimtab.recipe import yaml_text
@@ -103,7 +103,7 @@ def run_job(job: Job, progress: Progress, *, waits: bool = False) -> Run:
                 if not is_full(error):  # A full disk interrupts a run, and does not make it a failed one.
                     folder.record(status="failed", error=first_line(error))
                 if isinstance(error, UserCodeError):
-                    folder.record(stopped_by_code=True)
+                    folder.record(stopped_by_code=first_line(error))
                 raise
             processes.on_first(partial(finish_run, folder, metrics or {}))
     return Run(output)
@@ -130,6 +130,8 @@ def open_folder(job: Job, record: Mapping[str, Any], lock: ExitStack, *, waits: 
     earlier = earlier_run(output)  # Read again, now that no other process can change it.
     state = state_of(earlier, record)
     if earlier and state == "finished":
+        for file in code_files(job.stored_recipe):
+            log.info(f"Executed your code in {file}, to check the recipe")
         log.info(f"{output} has already finished")
         relink(folder, record)
         if not earlier.report_path.exists():
@@ -149,16 +151,23 @@ def open_folder(job: Job, record: Mapping[str, Any], lock: ExitStack, *, waits: 
 
 def after_fix(earlier: Run | None, record: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `run.json` for a run that goes on after a failure of the user's code stopped it."""
-    if not earlier or not earlier.record.get("stopped_by_code"):
+    if not earlier or not (stored := earlier.record).get("stopped_by_code"):
         return {}
-    changes = earlier.record.get("code_changes", [])
+    changes = stored.get("code_changes", [])
     if files := fixed_code(earlier, record):
         log.warning(
-            f"{' and '.join(files)} changed after it stopped this run. The run goes on with the new code, and "
-            "keeps the work that it finished with the old. To start again instead, set a new `output`."
+            f"{' and '.join(files)} changed after it failed. {earlier.path} goes on with the new code, and keeps "
+            "the work that it finished with the old. To start again instead, set a new `output`."
         )
-        changes = [*changes, {"files": files, "after": earlier.record.get("error"), "was": earlier.record["code"]}]
-    return {"stopped_by_code": False} | ({"code_changes": changes} if changes else {})
+        changes = [*changes, {"files": files, "after": stored["stopped_by_code"], "was": stored["code"]}]
+    return {"stopped_by_code": None} | ({"code_changes": changes} if changes else {})
+
+
+def note_code_failure(output: Path, error: UserCodeError) -> None:
+    """Lets a run accept a fix of the user's code, after the failure of a trial in it or of a later stage."""
+    with writing(output, waits=True) as folder:
+        folder.reload()
+        folder.record(stopped_by_code=first_line(error))
 
 
 def lost_paths(run: Run, record: Mapping[str, Any]) -> dict[str, str]:

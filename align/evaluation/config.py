@@ -6,14 +6,15 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
-from lmbase.data.config import RenderingConfig, Source, weights_of
+from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
+from lmbase.rewards.config import RewardSetting
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
 RUBRIC = "Which reply is more helpful, correct and clear? Length in itself is no merit."
 
 
-class EvalData(RenderingConfig):
+class EvalData(PromptTemplating, RenderingConfig):
     eval: Annotated[Source | None, Place.DISK_OR_HUB, MAY_CHANGE] = None
     """Rows in any layout, with answers or without. Default: the rows that the training run held out."""
     eval_limit: int | None = Field(default=None, gt=0)
@@ -25,7 +26,9 @@ class EvalData(RenderingConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.eval is None:
-            self._refuse_unused("columns", because="there is no `eval`")
+            self._refuse_unused("columns", "prompt_template", because="there is no `eval`")
+        if self.prompt_template:
+            self._refuse_unused("kind", "label_threshold", because="`prompt_template` sets the answers aside")
         if weights_of(self.eval):
             raise SettingError("eval", "has a `weight`, which has no effect: every row is scored. Remove it.")
         return self
@@ -75,6 +78,9 @@ class EvaluateRecipe(Recipe):
     """How many answers the model generates, and how long they may be."""
     judge: JudgeConfig | None = None
     """A model that compares answers for the win rate, and grades tasks that have a `rubric`."""
+    reward: RewardSetting | None = None
+    """Scores both models' greedy answers to the prompts of `data`: your function as `FILE.py:NAME`, a built-in
+    metric's name, a section, or a list of these. It is never taken from the evaluated run."""
     tasks: list[TaskConfig] = Field(default_factory=list)
     """Tasks to score on their test rows, as in a `prompts` recipe. Default: those of a `prompts` run."""
     task_rows: int | None = Field(default=None, ge=2)

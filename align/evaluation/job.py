@@ -27,6 +27,7 @@ from lmbase.metrics import intervals
 from lmbase.models.hub import is_classifier, locate_model
 from lmbase.pinning import pinned_data
 from lmbase.progress import Progress
+from lmbase.rewards.functions import code_notes, code_record
 from lmbase.runs import REPLIES, ROW_RESULTS, RunWriter
 from lmbase.tasks import slots
 from lmbase.tasks.grading import check_scoring
@@ -66,6 +67,10 @@ class EvaluationJob(Job):
         self.model_fingerprint = " ".join(model.fingerprint for model in opened.values())
         self.data_record = {"eval": self.rows.as_json()} if self.rows else {}
         self.data_record |= data_reports(resolved.tasks, Path(recipe.output))
+        reward, functions = resolved.reward, [task.function for task in resolved.tasks if task.function]
+        self._code_notes = list(dict.fromkeys([*(reward.notes if reward else ()), *code_notes(functions)]))
+        functions += reward.functions if reward else ()
+        self.extra_record = (reward.record if reward else {}) | code_record(functions)
 
     def _stored_recipe(self, opened: Mapping[str, ChatModel | Judge]) -> dict[str, Any]:
         """With the settings that it inherited from a run, and the Hub commits that were read."""
@@ -80,6 +85,7 @@ class EvaluationJob(Job):
                 revision = None if key == "model" and self.resolved.run else opened[key].revision
                 section = as_section(given).model_copy(update={"revision": revision}).model_dump(exclude_none=True)
                 stored[key] = stored[key] | {"model": section} if key == "judge" else section
+        stored |= {"reward": self.resolved.reward.stored} if self.resolved.reward else {}
         return dict(without_secrets(stored))
 
     def _check(self) -> None:
@@ -89,6 +95,13 @@ class EvaluationJob(Job):
                 "Nothing would be measured: no loss can be computed on these rows, and none of their prompts "
                 "would be answered. Raise `samples.count`."
             )
+        if evaluator and (reward := self.resolved.reward):
+            if not evaluator.asked:
+                raise InputError(
+                    "`reward` has no answer to score, because the rows have no prompts. Name their field, as in "
+                    "`data.columns: {prompt: text}`, or set `data.prompt_template`."
+                )
+            reward.check(map(evaluator.rollout, range(len(evaluator.results))))
         check_scoring(self.tests, is_local=all(model.local for model in self.models.values()))
         for task in self.tests:
             if task.rubric and not isinstance(self.judge, ChatJudge):
@@ -114,7 +127,8 @@ class EvaluationJob(Job):
             findings, masks = {"eval": self.rows.statistics()} | findings, self.rows.masks(model, shown) + masks
         here, on_gpu = (max(m.backend.memory(on_gpu=on) for m in self.models.values()) for on in (False, True))
         estimates = {"calls": self._most_calls(), "memory_bytes": here, "gpus": cards.for_answering(on_gpu)}
-        return {"findings": findings, "masks": masks, "estimates": estimates}
+        notes = {"model": {"notes": self._code_notes}} if self._code_notes else {}
+        return {"findings": findings, "masks": masks, "estimates": estimates} | notes
 
     def _most_calls(self) -> dict[str, int]:
         """For each model, if the judge never has to be asked again."""
@@ -137,6 +151,8 @@ class EvaluationJob(Job):
         return [place_of(case) for case in self.tests[task] if is_seen(case)]
 
     def begin(self) -> None:
+        for note in self._code_notes:
+            log.info(note)
         for model in self.models.values():
             model.backend.check([request for trial in model.trials(self.tests) for request in trial.requests()])
         if isinstance(self.judge, ChatJudge):
@@ -165,6 +181,8 @@ class EvaluationJob(Job):
         folder.log("started")
         with open_replies(folder.path / REPLIES) as database:
             tasks = self._measure(database, progress)
+        if self.evaluator and self.resolved.reward:
+            self.evaluator.reward(self.resolved.reward, folder.path, progress)
         rows = self.evaluator.results if self.evaluator else []
         folder.write_lines(ROW_RESULTS, [*rows, *(result for own in tasks.values() for result in own)])
         folder.record(paths={role: m.backend.describe() for role, m in self.models.items()}, basis=self._basis())
@@ -215,7 +233,8 @@ class EvaluationJob(Job):
         reference = self.models["reference"].identity if "reference" in self.models else None
         opponent = reference if self.against == "reference" else "data"
         judge = f"{self.judge.identity} against {opponent}" if self.judge else None
-        return {"reference": reference, "judge": judge, "tasks": scoring_digest(list(self.tests))}
+        basis = {"reference": reference, "judge": judge, "tasks": scoring_digest(list(self.tests))}
+        return basis | ({"reward": self.resolved.reward.identity} if self.resolved.reward else {})
 
     def _notes(self, rows: Results) -> dict[str, Any]:
         """What else a reader of the metrics should know."""

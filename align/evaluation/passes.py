@@ -8,6 +8,7 @@ import logging
 import sqlite3
 from collections.abc import Container, Iterable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -19,10 +20,13 @@ from align.evaluation.rows import EvalRows
 from lmbase.chat.calls import Caller
 from lmbase.chat.notes import FailedRow, ReplyNotes, require_most
 from lmbase.chat.requests import Counter, Reply, Request, Sampling
+from lmbase.data.messages import UNANSWERED, Chat, answered, turn
 from lmbase.data.records import place_of
 from lmbase.data.rows import Row, sequences_of
 from lmbase.metrics import per_example
 from lmbase.progress import Progress
+from lmbase.rewards.reward import Reward
+from lmbase.rewards.rollouts import Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,6 +63,7 @@ class RowEvaluator:
         self.asked = sorted(row_of[prompt_key] for prompt_key in shuffled[: samples.count])
         self._notes = notes
         self._unanswered: list[FailedRow] = []
+        self._answers: dict[str, dict[int, Reply]] = {}
         self._logps: dict[str, list[list[Tensor]]] = {}
         self._shares_vocabulary = False
         self._predicted: Iterable[list[Predictions]] | None = None
@@ -101,7 +106,7 @@ class RowEvaluator:
         caller = Caller(model.backend, Sampling(self._settings.max_new_tokens, 0.0), database)
         replies = caller.ask(self._requests(model), partial(progress, f"Answering, {role}"))
         self._notes.add_replies(caller, f"answers of the {role}", "samples.max_new_tokens")
-        by_row = dict(zip(self.asked, replies, strict=True))
+        by_row = self._answers[role] = dict(zip(self.asked, replies, strict=True))
         failed = {number: reply.failure for number, reply in by_row.items() if reply.failure}
         self._unanswered += self._fail(failed, "answering")
         self._leave_out(failed)
@@ -180,6 +185,33 @@ class RowEvaluator:
         pairs = zip(self._sample_logps, theirs, strict=True)
         ours = [[a[: len(b)] for a, b in zip(*pair, strict=True)] for pair in pairs]
         self._add("model", self.asked, map(per_example.sampled_kl, ours, theirs))
+
+    def rollout(self, number: int, reply: Reply = Reply("")) -> Rollout:  # noqa: B008
+        """A reward sees the row's own prompt, as the judge does."""
+        item = self._rows.items[number]
+        unanswered = [turn("assistant", UNANSWERED)] if isinstance(item.example, Chat) else UNANSWERED
+        expected = self.results[number].get("expected", item.target)
+        return Rollout(item.record, answered(item.example, unanswered), expected, reply.text.strip(), reply.ids)
+
+    def reward(self, reward: Reward, folder: Path, progress: Progress) -> None:
+        """Adds the reward of each greedy answer. A row without one on either side has none on both."""
+        found = {}
+        for done, (role, replies) in enumerate(self._answers.items()):
+            progress("Scoring answers", done, len(self._answers))
+            found[role] = reward.scores([self.rollout(n, replies[n]) for n in self.asked], cache=folder)
+        progress("Scoring answers", len(found), len(found))
+        reward.unload()
+        failed = {}
+        for at, number in enumerate(self.asked):
+            if unscored := [scores for scores in found.values() if scores.totals[at] is None]:
+                failed[number] = unscored[0].feedback[at] or "the reward is None"
+                continue
+            for role, (totals, parts, feedback) in found.items():
+                own = self.results[number][role]
+                own["reward"] = [totals[at], 1]
+                own |= {"reward_parts": {name: parts[name][at] for name in parts}} if len(parts) > 1 else {}
+                own |= {"feedback": feedback[at]} if feedback[at] else {}
+        require_most(self._fail(failed, "the reward"), len(self.asked))
 
     def judge(self, judge: Judge, against: str, database: sqlite3.Connection, progress: Progress) -> None:
         """Adds the win rate. The judge sees the row's own prompt, as a system prompt under test could sway it."""

@@ -20,7 +20,23 @@ def asked_kind(data: EvalData) -> DataKind | None:
     return _KINDS[data.kind] if data.kind else None if data.label_threshold is None else LABELLED
 
 
-def read_table(data: EvalData, trained: TrainingRecipe | None) -> Table:
+def read_table(data: EvalData, trained: TrainingRecipe | None, *, has_reward: bool) -> Table:
+    """For a reward, rows that have no answers to score are read as `generate` and `online` read them."""
+    assert data.eval
+    as_prompts = partial(Table.read, data.eval, data.eval_limit, data.columns, (PROMPTS,))
+    own = objective_of(trained).data_kind if trained else None
+    if data.prompt_template:
+        return as_prompts(prompt_template=data.prompt_template)
+    if asked_kind(data) or not (has_reward or own == PROMPTS):
+        return _with_answers(data, trained)
+    try:
+        table = _with_answers(data, trained)
+    except InputError:
+        return as_prompts()
+    return table if all(map(table.has_answer, table.records)) else as_prompts()
+
+
+def _with_answers(data: EvalData, trained: TrainingRecipe | None) -> Table:
     """As `data` asks. Otherwise as the `trained` run read its own rows, if this file has such rows."""
     assert data.eval
     read = partial(Table.read, data.eval, data.eval_limit, data.columns)

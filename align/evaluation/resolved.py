@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from align.evaluation.config import RUBRIC, AnswersConfig, EvalData, EvaluateRecipe
 from align.evaluation.overlap import trained_prompts
-from align.evaluation.reading import read_table
+from align.evaluation.reading import asked_kind, read_table
 from align.training_run import TrainingRun
 from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.chat.requests import Sampling
 from lmbase.errors import InputError
 from lmbase.models.hub import locate_model
 from lmbase.pinning import pinned
+from lmbase.rewards.naming import is_function, short_name
+from lmbase.rewards.reward import Reward
 from lmbase.runs import Run, export_record, run_of_model
 from lmbase.tasks.config import TaskConfig
 from lmbase.tasks.task import Task
@@ -59,10 +61,12 @@ class ResolvedEvaluation:
         judged_by = earlier.get("judge", {}).get("model")
         self.judge = pinned(as_section(recipe.judge.model), judged_by, "name") if recipe.judge else None
         self.data = data = self._data(recipe.data)
-        self.table = read_table(data, self.trained and self.trained.recipe) if data.eval else None
+        trained = self.trained and self.trained.recipe
+        self.table = read_table(data, trained, has_reward=bool(recipe.reward)) if data.eval else None
         # Without a table, the rows are those that the training run held out.
         self.has_rows = bool(self.table or (self.trained and "eval" in self.trained.run.metrics))
         self._check()
+        self.reward = Reward(recipe.reward, earlier) if recipe.reward else None
 
     def _of_prompts(self, run: Run, given: ChatModelConfig) -> list[TaskConfig]:
         """Sets the models and returns the tasks. The run's seed selects the test rows that it held out."""
@@ -78,7 +82,13 @@ class ResolvedEvaluation:
         if self.recipe.tasks or self.recipe.data.eval:
             return self.recipe.tasks
         self.task_rows = self.task_rows or before["evaluation"].get("rows")
-        return [TaskConfig.model_validate(task) for group in before["tasks"].values() for task in group]
+        tasks = [TaskConfig.model_validate(task) for group in before["tasks"].values() for task in group]
+        for task in (task for task in tasks if is_function(task.metric)):
+            raise InputError(
+                f"{run.path} scored its task {task.name} with the function {short_name(task.metric or '')}. Code "
+                "that only a stored run names is never executed, so copy the tasks into this recipe's `tasks`."
+            )
+        return tasks
 
     def tasks_split_anew(self) -> list[str]:
         """The tasks of a prompts run whose held-out rows are now drawn from other rows than the search had."""
@@ -106,6 +116,8 @@ class ResolvedEvaluation:
             include={"max_length", "verbatim", "max_dropped", "template_date"}
         )
         own = given.model_dump(include=set(inherited), exclude_unset=True, exclude_none=True)
+        if given.eval and not (given.prompt_template or given.columns.get("prompt") or asked_kind(given)):
+            inherited["prompt_template"] = getattr(self.trained.recipe.data, "prompt_template", None)
         return given.model_copy(update=inherited | own)
 
     def _check(self) -> None:
@@ -125,6 +137,11 @@ class ResolvedEvaluation:
                 yield "judge", because
             if judge.against or judge.rubric != RUBRIC:
                 yield "judge.against" if judge.against else "judge.rubric", because
+        if recipe.reward and not (has_rows and recipe.samples.count):
+            yield (
+                "reward",
+                "`samples.count` is 0" if has_rows else "there is no `data.eval`; a task has a `metric`",
+            )
         if not has_rows and recipe.samples != AnswersConfig():
             yield "samples", "there is no `data.eval`"
         is_served = all(spec.config.base_url for spec in self.specs.values())

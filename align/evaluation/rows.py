@@ -13,7 +13,7 @@ from lmbase.data.cache.storage import SourceToTokenize, tokenized
 from lmbase.data.messages import Example, Text, identity, prompt_key_of
 from lmbase.data.records import Record, place_of
 from lmbase.data.report import DataReport, Renders, render_table
-from lmbase.data.rows import Row, fingerprint
+from lmbase.data.rows import PROMPTS, Row, fingerprint
 from lmbase.data.splits import check_threshold, divide
 from lmbase.data.stats import masks, statistics_of, summarize, summarize_text
 from lmbase.data.tables import Table, TableSchema
@@ -26,6 +26,7 @@ class EvalExample(NamedTuple):
     record: Record
     example: Example
     has_answer: bool
+    target: str | None = None  # in a table of prompts, the row's own answer, which only a reward reads
 
     @property
     def has_prompt(self) -> bool:
@@ -52,7 +53,13 @@ class EvalRows:
         self.kind = table.kind
         self.data_report: DataReport = render_table(table, _RenderedByAll(models), resolved.data.max_dropped)
         records = [table.records[number] for number in self.data_report.numbers]
-        self.items = [EvalExample(record, table.example(record), table.has_answer(record)) for record in records]
+        self.items = [
+            EvalExample(
+                r, table.example(r), table.has_answer(r), table.expected(r) if self.kind == PROMPTS else None
+            )
+            for r in records
+        ]
+        self._reads_all_fields = resolved.reward is not None
         self.trained_on: list[dict[str, Any]] | None = None
         if (prompts := resolved.trained_prompts) is not None:
             self.trained_on = [place_of(i.record) for i in self.items if prompt_key_of(i.example) in prompts]
@@ -77,6 +84,8 @@ class EvalRows:
 
     def as_json(self) -> dict[str, Any]:
         content = "".join(identity(item.example) for item in self.items) + fingerprint(self.data_report.rows)
+        if self._reads_all_fields:
+            content += ascii([sorted(map(ascii, item.record.fields.items())) for item in self.items])
         return self.data_report.as_json() | {"fingerprint": xxhash.xxh3_128_hexdigest(content.encode())}
 
 
@@ -91,7 +100,13 @@ def _held_out(resolved: ResolvedEvaluation) -> Table:
     name, source, limit = ("eval", data.eval, data.eval_limit) if data.eval else ("train", data.train, data.limit)
     kinds = (trained.objective.data_kind,)
     schema = TableSchema.read(
-        source, limit, data.columns, kinds, as_first_release=is_first_release, label_threshold=data.label_threshold
+        source,
+        limit,
+        data.columns,
+        kinds,
+        as_first_release=is_first_release,
+        label_threshold=data.label_threshold,
+        prompt_template=getattr(data, "prompt_template", None),
     )
     trusts = resolved.specs["model"].config.trust_remote_code
     with on_behalf_of(whereabouts(trained.run)):

@@ -98,8 +98,14 @@ def _checked(item: "str | RewardPart") -> "str | RewardPart":
     return item
 
 
+def _not_empty(items: list[Any]) -> list[Any]:
+    if not items:
+        raise SettingError("", "is empty. Name a function, a metric, a judge or a classifier.")
+    return items
+
+
 _Item = Annotated[str | RewardPart, AfterValidator(_checked), WrapValidator(keeping_functions), Place.CODE]
-RewardSetting = _Item | Annotated[list[_Item], Field(min_length=1)]
+RewardSetting = _Item | Annotated[list[_Item], AfterValidator(_not_empty)]
 
 
 def parts_of(setting: RewardSetting) -> list[RewardPart]:

@@ -9,7 +9,7 @@ import inspect
 import math
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy
 from decimal import Decimal
 from functools import cache
 from numbers import Real
@@ -18,7 +18,7 @@ from typing import Any
 
 from lmbase.chat.requests import well_formed
 from lmbase.data.messages import Chat, turn
-from lmbase.data.records import where
+from lmbase.data.records import Record, where
 from lmbase.errors import InputError, UserCodeError, quoted, suggest
 from lmbase.rewards.importing import beside, file_digests, function_digest, import_file, user_traceback
 from lmbase.rewards.naming import PassedFunction, file_and_name, short_name
@@ -31,14 +31,19 @@ _OUTSIDE_TRAINING = {
     "log_metric": lambda *_, **__: None,
 }
 _FORMS = "Write it as `def {0}(reply, row)`, or as TRL's `def {0}(completions, **kwargs)`."
+_OTHER_SCALE = (
+    " A task's scores are averaged with other tasks', and one below 1 is a failure to learn from. For numbers on "
+    "another scale, name the function as the `reward` of `task: evaluate`."
+)
 _MOST_LINES = 5
 
 
 class UserFunction:
     """Creating one executes the file, and checks the function's signature."""
 
-    def __init__(self, named: str) -> None:
-        self.label, self.file = short_name(named), None
+    def __init__(self, named: str, *, is_share: bool = False) -> None:
+        """With `is_share`, its results must lie between 0 and 1."""
+        self.label, self._is_share, self.file = short_name(named), is_share, None
         self.name = self.label.rpartition(":")[2]
         if isinstance(named, PassedFunction):
             self._function, self.digests = named.function, {str(named): function_digest(named.function)}
@@ -52,11 +57,7 @@ class UserFunction:
                 "in a file and name it as FILE.py:NAME."
             )
         self._parameters = self._checked_parameters()
-        self.takes_batches = "completions" in self._parameters
-
-    @property
-    def notes(self) -> list[str]:
-        return [f"Executing your code in {self.file}, for the function `{self.name}`"] if self.file else []
+        self.takes_batches = _is_in_trls_style(self._parameters)
 
     @property
     def identity(self) -> str:
@@ -69,7 +70,7 @@ class UserFunction:
         except ValueError:  # Some functions that are written in C have none.
             return {}
         parameters = signature.parameters
-        if "completions" in parameters:
+        if _is_in_trls_style(parameters):
             is_usable = all(own.kind is not own.POSITIONAL_ONLY for own in parameters.values())
         else:
             try:
@@ -86,9 +87,9 @@ class UserFunction:
         named = (own for own in self._parameters.values() if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL))
         return [own.name for own in named if own.default is own.empty]
 
-    def check(self, rows: Sequence[Rollout]) -> None:
+    def check(self, rows: Sequence[Rollout] | Sequence[Record]) -> None:
         """A function in TRL's style names the columns that it needs."""
-        columns = _columns(rows)
+        columns = _columns(row.record if isinstance(row, Rollout) else row for row in rows)
         given = {"prompts", "completions", "completion_ids", *_OUTSIDE_TRAINING, *columns}
         for name in self._required() if self.takes_batches and rows else ():
             if name not in given:
@@ -100,7 +101,7 @@ class UserFunction:
 
     def scores(self, rollouts: Sequence[Rollout], cache: Path | None = None, **trl_arguments: Any) -> list[Scored]:
         if not self.takes_batches:
-            return [self._scored(self._call([r], r.reply, deepcopy(r.record.fields)), r) for r in rollouts]
+            return [self._scored(self._call([r], r.reply, _copied(r.record.fields)), r) for r in rollouts]
         if not rollouts:
             return []
         results = self._call(rollouts, **self._batch(rollouts, trl_arguments))
@@ -115,10 +116,12 @@ class UserFunction:
 
     def _batch(self, rollouts: Sequence[Rollout], trl_arguments: Mapping[str, Any]) -> dict[str, Any]:
         # As in a `datasets.Dataset`, a row that lacks a column has None in it.
-        columns = dict.fromkeys([*_columns(rollouts), *self._required()])
-        arguments: dict[str, Any] = {key: [deepcopy(_fields(r).get(key)) for r in rollouts] for key in columns}
+        columns = dict.fromkeys([*_columns(r.record for r in rollouts), *self._required()])
+        arguments: dict[str, Any] = {
+            key: [_copied(_fields(r.record).get(key)) for r in rollouts] for key in columns
+        }
         arguments |= {**_OUTSIDE_TRAINING, **trl_arguments}
-        arguments["prompts"] = [deepcopy(r.example.prompt) for r in rollouts]
+        arguments["prompts"] = [_copied(r.example.prompt) for r in rollouts]
         arguments["completions"] = [
             [turn("assistant", r.reply)] if isinstance(r.example, Chat) else r.reply for r in rollouts
         ]
@@ -127,7 +130,7 @@ class UserFunction:
         elif "completion_ids" in self._required():
             raise UserCodeError(
                 f"The function {self.label} takes `completion_ids`, but these replies came without their tokens, "
-                "as a served model's do. Measure the text in `completions` instead."
+                "as those of a task or a served model do. Measure the text in `completions` instead."
             )
         if any(own.kind is own.VAR_KEYWORD for own in self._parameters.values()):
             return arguments
@@ -151,21 +154,40 @@ class UserFunction:
     def _scored(self, result: Any, rollout: Rollout) -> Scored:
         has_feedback = isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], str | None)
         value, feedback = result if has_feedback else (result, "")
-        if (number := _number(value)) is None:
+        if (number := _number(value)) is None or (self._is_share and not 0 <= number <= 1):
+            wanted = "a number from 0 to 1" if self._is_share else "a finite number"
             raise UserCodeError(
                 f"The function {self.label} returned {quoted(result, 60)} for {_lines([rollout])}, whose reply is "
-                f"{quoted(rollout.reply, 200)}.\nReturn a finite number, or a number and feedback text. Then run "
-                "the same command to go on."
+                f"{quoted(rollout.reply, 200)}.\nReturn {wanted}, alone or with feedback text. Then run the same "
+                "command to go on." + _OTHER_SCALE * (number is not None)
             )
         return Scored(number, well_formed(feedback or ""))
 
 
+def code_notes(functions: Sequence[UserFunction]) -> list[str]:
+    """A sentence for each file that is executed."""
+    names = {own.file: dict.fromkeys(f.name for f in functions if f.file == own.file) for own in functions}
+    return [f"Executing your code in {file} ({', '.join(own)})" for file, own in names.items() if file]
+
+
 def code_record(functions: Iterable[UserFunction]) -> dict[str, Any]:
     """The entry `code` of `run.json`: the digest of each file, by a name that stays when a project moves."""
+    return {"code": code} if (code := merged_code(function.digests for function in functions)) else {}
+
+
+def merged_code(digests: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Different files of the same name are numbered."""
     code: dict[str, str] = {}
-    for name, digest in dict.fromkeys(item for function in functions for item in function.digests.items()):
+    for name, digest in dict.fromkeys(item for own in digests for item in own.items()):
         code[f"{name} ({len(code) + 1})" if name in code else name] = digest
-    return {"code": code} if code else {}
+    return code
+
+
+def _is_in_trls_style(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    """Some of TRL's own functions name only `completion_ids`, and leave the rest to `**kwargs`."""
+    first = next(iter(parameters.values()), None)
+    takes_keywords = first is not None and (first.name == "prompts" or first.kind is first.VAR_KEYWORD)
+    return takes_keywords or bool(parameters.keys() & {"completions", "completion_ids"})
 
 
 def _found(file: Path, label: str) -> Path:
@@ -186,17 +208,25 @@ def _function_in(names: Mapping[str, Any], name: str, file: Path) -> Callable[..
             f"{file} has no function `{name}`.{hint or ' It defines: ' + (', '.join(own) or 'none') + '.'}"
         )
     if not callable(function := names[name]) or inspect.isclass(function):
-        kind = "class" if inspect.isclass(function) else type(function).__name__
-        raise UserCodeError(f"`{name}` in {file} is a {kind}, and not a function. {_FORMS.format(name)}")
+        raise UserCodeError(f"`{name}` in {file} is not a function. {_FORMS.format(name)}")
     return function  # type: ignore[no-any-return]
 
 
-def _fields(rollout: Rollout) -> Mapping[Any, Any]:
-    return rollout.record.fields if isinstance(rollout.record.fields, Mapping) else {}
+def _copied(value: Any) -> Any:
+    """A deep copy of the data in a row. Rows from Python may also hold objects that cannot be copied."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return copy(value) if isinstance(value, set | bytearray) or hasattr(value, "__array__") else value
 
 
-def _columns(rollouts: Sequence[Rollout]) -> list[str]:
-    keys = dict.fromkeys(key for rollout in rollouts for key in _fields(rollout))
+def _fields(record: Record) -> Mapping[Any, Any]:
+    return record.fields if isinstance(record.fields, Mapping) else {}
+
+
+def _columns(records: Iterable[Record]) -> list[str]:
+    keys = dict.fromkeys(key for record in records for key in _fields(record))
     return [key for key in keys if isinstance(key, str) and key not in _NOT_COLUMNS]
 
 

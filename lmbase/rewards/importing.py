@@ -1,6 +1,7 @@
 """Imports a user's Python file, and identifies its code so that a run can tell when it has changed."""
 
 import ast
+import dis
 import inspect
 import sys
 import traceback
@@ -110,21 +111,24 @@ def _forget_stale_neighbours(file: Path, digests: dict[str, str]) -> None:
 
 def function_digest(function: Callable[..., Any]) -> str:
     """For a function from Python: of its source, and of the numbers and texts that it was made with."""
-    values: list[Any] = []
+    made_with: dict[str, Any] = {}
     while isinstance(function, partial):
-        values += [*function.args, *(item for pair in function.keywords.items() for item in pair)]
-        function = function.func
-    code: Any = inspect.unwrap(function)
-    if not inspect.isroutine(code):
-        values += getattr(code, "__dict__", {}).values()
-        code = type(code).__call__
-    values += getattr(code, "__defaults__", None) or ()
-    for cell in getattr(code, "__closure__", None) or ():
+        made_with |= {f"{len(made_with)} {key}": value for key, value in enumerate(function.args)}
+        made_with, function = function.keywords | made_with, function.func
+    routine: Any = inspect.unwrap(function)
+    if not inspect.isroutine(routine):
+        made_with |= getattr(routine, "__dict__", {})
+        routine = type(routine).__call__
+    if not (code := getattr(routine, "__code__", None)):
+        return xxhash.xxh3_128_hexdigest(ascii(getattr(routine, "__qualname__", "")).encode())
+    for name, cell in zip(code.co_freevars, routine.__closure__ or (), strict=True):
         with suppress(ValueError):  # The variable has no value yet.
-            values.append(cell.cell_contents)
-    if compiled := getattr(code, "__code__", None):
-        try:
-            values.append(inspect.getsource(code).strip())
-        except (OSError, SyntaxError):  # It was typed at the prompt.
-            values += [compiled.co_code.hex(), *compiled.co_names, *compiled.co_consts]
+            made_with[name] = cell.cell_contents
+    # What it assigns to, such as a count of its calls, is state and no setting.
+    state = {step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_ATTR", "STORE_DEREF")}
+    values = [*(value for name, value in made_with.items() if name not in state), *(routine.__defaults__ or ())]
+    try:
+        values.append(inspect.getsource(code).strip())
+    except (OSError, SyntaxError):  # It was typed at the prompt.
+        values += [code.co_code.hex(), *code.co_names, *code.co_consts]
     return xxhash.xxh3_128_hexdigest(ascii([v for v in values if isinstance(v, str | int | float)]).encode())

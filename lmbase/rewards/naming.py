@@ -9,7 +9,8 @@ from typing import Any, Self
 from pydantic import ValidatorFunctionWrapHandler
 
 FROM_PYTHON = "python:"
-_IN_FILE = re.compile(r"(.+\.py):([^\W\d]\w*)")
+_IN_FILE = re.compile(r"(.+\.py):(\w+)")
+FUNCTION_PATTERN = rf"^({_IN_FILE.pattern}|{FROM_PYTHON}.*)$"
 
 
 class PassedFunction(str):

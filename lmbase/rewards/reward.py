@@ -16,7 +16,7 @@ from lmbase.models.hub import is_classifier, locate_model
 from lmbase.pinning import pinned
 from lmbase.rewards.builtin import MetricReward
 from lmbase.rewards.config import RewardPart, RewardSetting, parts_of
-from lmbase.rewards.functions import UserFunction, code_record
+from lmbase.rewards.functions import UserFunction, code_notes, code_record
 from lmbase.rewards.judge import JudgeReward
 from lmbase.rewards.rollouts import RewardScores, Rollout, Scored
 from lmbase.section import complaint
@@ -54,6 +54,7 @@ class Reward:
         before = earlier.get("reward")
         before = [own for own in (before if isinstance(before, list) else [before]) if isinstance(own, Mapping)]
         self._scorers, parts, rules = zip(*(self._open(part, before) for part in parts_of(setting)), strict=True)
+        self.notes[:0] = code_notes(self.functions)
         self._weights = [part.weight for part in parts]
         plain = [scorer.name for scorer in self._scorers]
         self.names = [n + f"_{plain[: at + 1].count(n)}" * (plain.count(n) > 1) for at, n in enumerate(plain)]
@@ -71,7 +72,6 @@ class Reward:
         """The part's scorer, the part with its commit pinned, and what its scores depend on."""
         if part.function:
             self.functions.append(function := UserFunction(part.function))
-            self.notes += [note for note in function.notes if note not in self.notes]
             return function, part, function.identity
         if part.metric:
             builtin = MetricReward(part)

@@ -45,7 +45,7 @@ def with_paths(recipe: Any, change: Callable[[str], Any], key: str = "") -> Any:
         return [with_paths(item, change, key) for item in recipe]
     if isinstance(recipe, dict) and not recipe.get("base_url") and key not in _NOT_OURS:
         return {
-            name: with_paths(value, change, "" if key == "stages" else str(name).rpartition(".")[2])
+            name: with_paths(value, change, "" if key == "stages" else _last_name(str(name)))
             for name, value in recipe.items()
         }
     if key in CODE_KEYS and isinstance(recipe, str) and (parts := file_and_name(recipe)):
@@ -56,10 +56,19 @@ def with_paths(recipe: Any, change: Callable[[str], Any], key: str = "") -> Any:
     )
 
 
+def _last_name(dotted: str) -> str:
+    """The key that a sweep's dotted key ends in, without any index into a list."""
+    return next((part for part in reversed(dotted.split(".")) if not part.isdecimal()), "")
+
+
 def paths_in(recipe: Any) -> list[str]:
     found: list[str] = []
     with_paths(recipe, found.append)
     return found
+
+
+def code_files(recipe: Any) -> list[str]:
+    return list(dict.fromkeys(path for path in paths_in(recipe) if path.endswith(".py")))
 
 
 def renamed(path: str, names: Mapping[str, str]) -> str:

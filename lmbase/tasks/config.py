@@ -3,13 +3,16 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, WrapValidator, model_validator
 
+from lmbase.rewards.naming import FUNCTION_PATTERN, is_function, keeping_functions
 from lmbase.section import MAY_CHANGE, Place, Section, SettingError
 from lmbase.tasks.metrics import TASK_METRICS
 from lmbase.tasks.structured import patterns
 
 LabelText = Annotated[str, BeforeValidator(lambda label: json.dumps(label) if isinstance(label, int) else label)]
+_MetricName = Literal[tuple(TASK_METRICS)]  # type: ignore[valid-type]
+_Function = Annotated[str, Field(pattern=FUNCTION_PATTERN)]
 METRIC_OF_SETTING = {key: name for name, metric in TASK_METRICS.items() for key in metric.settings}
 
 
@@ -33,9 +36,10 @@ class TaskConfig(Section):
     with that field of the row."""
     columns: dict[Literal["input", "target"], str] = Field(default_factory=dict)
     """Maps `input` and `target` to the file's own column names, as in `{input: review}`."""
-    metric: Literal[tuple(TASK_METRICS)] | None = None  # type: ignore[valid-type]
-    """How replies are scored. Default: the metric that takes the task's `rubric`, `labels`, `fields`,
-    `json_schema` or `pattern`, and otherwise inferred from the targets."""
+    metric: Annotated[_MetricName | _Function | None, WrapValidator(keeping_functions), Place.CODE] = None  # type: ignore[valid-type]
+    """How replies are scored: a built-in metric, or your own function as `FILE.py:NAME`. Default: the metric that
+    takes the task's `rubric`, `labels`, `fields`, `json_schema` or `pattern`, and otherwise inferred from the
+    targets."""
     labels: list[LabelText] | dict[LabelText, LabelText] | None = Field(default=None, min_length=2)
     """A list of the possible answers, or a map from coded targets to words, as in `{0: bad, 1: good}`. Default:
     the distinct targets."""
@@ -57,6 +61,11 @@ class TaskConfig(Section):
     def _check(self) -> Self:
         if self.train is None and self.test is None:
             raise SettingError("train", "is missing. Give a file of rows as `train`, `test` or both.")
+        if is_function(self.metric):
+            self._refuse_unused(
+                "labels", "rubric", "scoring", *METRIC_OF_SETTING, because="`metric` is a function"
+            )
+            return self
         if self.metric == "judge" and self.rubric is None:
             raise SettingError("metric", "is `judge`, which needs a `rubric`. Add one that says what to look for.")
         if self.metric == "json_schema" and self.json_schema is None:

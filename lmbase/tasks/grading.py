@@ -1,14 +1,16 @@
 """Running a model on a task's rows under given prompts, and grading its replies."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Reply, Request
-from lmbase.data.messages import Turns, turn
+from lmbase.data.messages import UNANSWERED, Chat, Turns, turn
+from lmbase.data.records import Record
 from lmbase.progress import Progress
+from lmbase.rewards.rollouts import Rollout
 from lmbase.tasks import judging, slots
 from lmbase.tasks.metrics import Case, Grade
 from lmbase.tasks.task import Task
@@ -54,6 +56,10 @@ class Grader:
             _failed(case, reply) if reply.failure else trial.task.metric.grade(case, reply)
             for (trial, case), reply in zip(rows, replies, strict=True)
         ]
+        for task in dict.fromkeys(trial.task for trial, _ in rows if trial.task.function):
+            own = {index: (trial, grades[index]) for index, (trial, _) in enumerate(rows) if trial.task is task}
+            for index, grade in _by_function(task, own).items():
+                grades[index] = grade
         judged = [index for index, (trial, _) in enumerate(rows) if trial.task.rubric and grades[index].answer]
         if judged:
             assert self._judge is not None
@@ -93,6 +99,28 @@ def check_scoring(tasks: Iterable[Task], *, is_local: bool) -> None:
     for task in tasks:
         if task.by_likelihood and not is_local:
             raise task.error("`scoring: likelihood` needs a local model, not a server or a function. Remove it.")
+
+
+def _by_function(task: Task, rows: Mapping[int, tuple[Trial, Grade]]) -> dict[int, Grade]:
+    """`f(reply, row)` gets the reply without its thinking, and an empty one scores 0 without a call.
+
+    A function in TRL's style gets every reply whole. A row for which it returns None counts as failed.
+    """
+    function = task.function
+    assert function
+    grades, rollouts = {}, []
+    for index, (trial, grade) in rows.items():
+        case, text = grade.case, grade.reply.text if function.takes_batches else grade.answer
+        if text is not None and not grade.reply.failure:
+            asked = Chat(trial.messages(case), ([turn("assistant", UNANSWERED)],))
+            rollouts.append(Rollout(Record(case.line, case.fields, case.file), asked, None, text))
+            grades[index] = grade
+    return {
+        index: _failed(grade.case, grade.reply._replace(failure=f"the function {function.label} returned None"))
+        if found.value is None
+        else grade._replace(score=found.value, feedback=found.feedback)
+        for (index, grade), found in zip(grades.items(), function.scores(rollouts), strict=True)
+    }
 
 
 def _to_grade(task: Task, grade: Grade) -> judging.ToGrade:

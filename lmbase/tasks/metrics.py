@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,13 +12,14 @@ import numpy as np
 
 from lmbase.chat.reasoning import final_answer
 from lmbase.chat.requests import Reply, Stop
-from lmbase.errors import InputError, RowError, first_line, quoted
+from lmbase.errors import RowError, first_line, quoted
 from lmbase.metrics.intervals import macro_f1
+from lmbase.rewards.functions import UserFunction
 from lmbase.section import SettingError
 from lmbase.tasks import answers, numerals, texts
 from lmbase.tasks.structured import json_values, patterns, tool_calls
 
-MetricFunction = Callable[[str, Mapping[str, Any]], float]
+MetricFunction = Callable[..., Any]
 _MAX_GUESSED_LABELS, _MAX_RATING_STEPS = 20, 5
 MAX_DROPPED = 0.25  # the share of a task's rows that may be unusable
 MAX_LABELS = 1000
@@ -46,6 +46,7 @@ class Grade(NamedTuple):
     reply: Reply
     answer: str | None  # parsed from the reply, or None if that failed
     score: float
+    feedback: str = ""  # from the user's function
 
 
 class Metric:
@@ -200,17 +201,11 @@ class Judged(Metric):
 
 
 class FromFunction(Judged):
-    def __init__(self, function: MetricFunction) -> None:
-        super().__init__()
-        self._function = function
+    """`Grader` replaces its score with that of the user's function."""
 
-    def score(self, answer: str, case: Case) -> float:
-        score: Any = self._function(answer, case.fields)
-        if not isinstance(score, Real | np.bool_) or not 0 <= score <= 1:  # type: ignore[operator]
-            raise InputError(
-                f"The metric returned {quoted(score, 40)} for row {case.line}. Return a number from 0 to 1."
-            )
-        return float(score)
+    def __init__(self, function: UserFunction) -> None:
+        super().__init__()
+        self.function, self.rules = function, function.identity
 
 
 class JsonMatch(Metric):

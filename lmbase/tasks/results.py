@@ -71,9 +71,10 @@ def scoring_digest(tasks: Sequence[Task]) -> str:
 
 
 def _side(task: Task, grades: list[Grade]) -> dict[str, Any]:
-    side = {
+    side: dict[str, Any] = {
         "answer": grades[0].reply.text,
         "score": [sum(grade.score for grade in grades), len(grades)],
         "unparsed": [sum(grade.answer is None for grade in grades), len(grades)],
     }
+    side |= {"feedback": grades[0].feedback} if grades[0].feedback else {}
     return side | ({"labels": [(truth(g), g.answer) for g in grades]} if isinstance(task.metric, MacroF1) else {})

@@ -16,9 +16,11 @@ from pydantic import ValidationError
 from lmbase.data.records import Record, RowNote, commonest
 from lmbase.data.sources import read
 from lmbase.errors import InputError, RowError, quoted, suggest
+from lmbase.rewards.functions import UserFunction
+from lmbase.rewards.naming import is_function
 from lmbase.section import SettingError, complaint
 from lmbase.tasks import answers, first_release, numerals, slots, targets
-from lmbase.tasks.config import METRIC_OF_SETTING, TaskConfig
+from lmbase.tasks.config import TaskConfig
 from lmbase.tasks.metrics import (
     MAX_DROPPED,
     MAX_LABELS,
@@ -70,7 +72,8 @@ class Task:
         name: The task's name in the results.
         train: The rows to search on: a file, a list of dicts or a data frame.
         test: The rows to report scores on, in the same forms. Default: a third of `train`.
-        metric: A metric's name, or a function `f(reply, row)` that returns a score from 0 to 1.
+        metric: A metric's name, or a function `f(reply, row)` that returns a score from 0 to 1, alone or with
+            feedback text. It may also be a reward function in TRL's style, or be named as `FILE.py:NAME`.
         **settings: The other keys of a task in a recipe, such as `prompt` and `labels`.
     """
 
@@ -85,11 +88,7 @@ class Task:
     ) -> None:
         self.name = name
         given = {part: rows for part, rows in (("train", train), ("test", test)) if rows is not None}
-        for key in (
-            settings.keys() & {"labels", "rubric", "scoring", *METRIC_OF_SETTING} if callable(metric) else ()
-        ):
-            raise self.error(f"`{key}` has no effect, because `metric` is a function. Remove it.")
-        named = {"metric": None if callable(metric) else metric, **{part: part for part in given}}
+        named = {"metric": metric, **{part: part for part in given}}
         try:
             config = TaskConfig.model_validate({"name": name, **named, **settings})
         except ValidationError as error:
@@ -103,12 +102,14 @@ class Task:
         self.slots = self._find_slots(fields)
         named_labels = config.labels if isinstance(config.labels, dict) else {}
         self._label_of = {answers.fold(target): label for target, label in named_labels.items()}
-        self.metric_name, self.metric = (
-            ("function", FromFunction(metric)) if callable(metric) else self._metric(config, rows, fields)
-        )
+        self.function = UserFunction(config.metric or "", is_share=True) if is_function(config.metric) else None
+        self.metric_name, self.metric = self._metric(config, rows, fields)
         self.metric.prompts = self.prompts
         self._decimal_marks = self._find_decimal_marks(rows, is_inferred=config.metric is None)
         self.parts = {part: self._read_rows(*table) for part, table in self._tables.items()}
+        if self.function:
+            cases = (case for part in self.parts.values() for case in part.cases)
+            self.function.check([Record(case.line, case.fields) for case in cases])
         if config.metric is None and isinstance(self.metric, Number):
             self._warn_of_lists()
 
@@ -183,6 +184,8 @@ class Task:
         return {name: field for name, field in known.items() if field in wanted[0]}
 
     def _metric(self, config: TaskConfig, rows: list[Any], fields: list[str]) -> tuple[str, Metric]:
+        if self.function:
+            return self.function.label if self.function.file else "function", FromFunction(self.function)
         found = self._all_targets(rows)
         name = config.chosen_metric or ("label" if config.labels or self.by_likelihood else guess_metric(found))
         kind = TASK_METRICS[name]
@@ -260,7 +263,9 @@ class Task:
 
     def _fingerprint(self, cases: list[Case]) -> str:
         """Of the targets as they are written, so that it stays the same when a release parses them better."""
-        rows = [(case.slots, case.written) for case in cases]
+        rows: list[Any] = [(case.slots, case.written) for case in cases]
+        if self.function:  # It may read any field.
+            rows += [sorted(map(ascii, case.fields.items())) for case in cases]
         return xxhash.xxh3_128_hexdigest(json.dumps([rows, self.metric.content]).encode())
 
     def first_fingerprints(self) -> dict[str, str]:
@@ -274,6 +279,8 @@ class Task:
                 slot_texts = self._slot_texts(record)
             return slot_texts, found
 
+        if self.function:  # The first release stored no such task.
+            return dict.fromkeys(self._tables, "")
         parts = {part: list(map(written, records)) for part, (_, records) in self._tables.items()}
         return first_release.fingerprints(self._config, parts)
 

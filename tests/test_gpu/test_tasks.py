@@ -40,6 +40,18 @@ def test_a_local_judge_gives_a_win_rate(recipe, model_folder, judge):
     assert 0 <= trimtab.run(look | judging).metrics["eval"]["win_rate"] <= 1
 
 
+def test_a_classifier_and_a_local_judge_give_a_reward(recipe, model_folder):
+    config = transformers.AutoConfig.from_pretrained(model_folder, id2label={0: "bad", 1: "good"}, pad_token_id=0)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained("classifier")
+    tiny.make_tokenizer().save_pretrained("classifier")
+    # The probabilities of the two labels add up to 1.
+    reward = [{"classifier": "classifier", "label": label} for label in ("bad", "good")]
+    reward.append({"judge": str(model_folder), "rubric": "Is kind.", "weight": 0})
+    look = {"task": "evaluate", "model": model_folder, "data": {"eval": recipe["data"]["eval"]}, "output": "look"}
+    found = trimtab.run(look | {"samples": {"draws": 0, "max_new_tokens": 4}, "reward": reward}).metrics["eval"]
+    assert found["reward"] == pytest.approx(1, abs=1e-5)
+
+
 @pytest.mark.parametrize(
     "method",
     [{}, {"fit.blend": True, "lora.r": 4}, {"method": "logra", "fit": None}],

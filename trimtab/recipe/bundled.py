@@ -1,11 +1,13 @@
 """The recipes that come with Trimtab. They are found by path, so a user's own `recipes` cannot hide them."""
 
+import re
 from pathlib import Path
 
 from lmbase.errors import InputError, suggest
 
 FOLDER = Path(__file__).resolve().parents[2] / "recipes"
 _LAUNCH = FOLDER / "launch"
+_FUNCTION = re.compile(r"#.*|(?<=[ \[])([\w/-]+\.py:\w+)")  # outside comments
 
 
 def summaries() -> dict[str, str]:
@@ -38,8 +40,13 @@ def path_of(name: str) -> Path:
 
 
 def text_of(name: str) -> str:
-    """A recipe's text, with the paths of its sample data made absolute so that a copy runs from any folder."""
+    """A recipe's text, with the paths of its sample data and code made absolute, so that a copy runs anywhere."""
     text = (FOLDER / name if name in launchers() else path_of(name)).read_text(encoding="utf-8")
+    text = _FUNCTION.sub(lambda found: _quoted(FOLDER / found[1]) if found[1] else found[0], text)
     for file in (FOLDER / "data").iterdir():
-        text = text.replace(f" data/{file.name}", " '{}'".format(str(file).replace("'", "''")))
+        text = text.replace(f" data/{file.name}", f" {_quoted(file)}")
     return text
+
+
+def _quoted(path: Path) -> str:
+    return "'{}'".format(str(path).replace("'", "''"))

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 from lmbase.errors import suggest
 from lmbase.section import Section, SettingError
 from trimtab.recipe import other_tools
-from trimtab.recipe.schema import keys_of, section_in, unnumbered
+from trimtab.recipe.schema import keys_of, section_in, takes_code, unnumbered
 from trimtab.recipe.yaml_text import Key
 from trimtab.tasks import recipe_classes
 
@@ -21,9 +21,15 @@ def explain(error: ValidationError, recipe: dict[str, Any], where: Callable[[Key
     if any(details["type"] == "extra_forbidden" for details in errors):
         errors = [details for details in errors if details["type"] != "missing"]
     found = dict(_explain(details, recipe) for details in reversed(errors))
+    # Where a key takes several forms, a validator that objected has accepted the form, and so knows best.
+    found |= (_explain(details, recipe) for details in reversed(errors) if _objection(details))
     # Where a key takes text or a mapping, pydantic reports both. The deeper error is the useful one.
     deepest = [key for key in found if not any(other[: len(key)] == key != other for other in found)]
     return "\n".join(f"{where(key)}: `{'.'.join(key)}` {found[key]}" for key in reversed(deepest))
+
+
+def _objection(details: ErrorDetails) -> SettingError | None:
+    return cause if isinstance(cause := details.get("ctx", {}).get("error"), SettingError) else None
 
 
 def _explain(details: ErrorDetails, recipe: dict[str, Any]) -> tuple[Key, str]:
@@ -37,7 +43,7 @@ def _explain(details: ErrorDetails, recipe: dict[str, Any]) -> tuple[Key, str]:
         )
         if unnumbered((*key, part)) in fields or is_unknown or is_entry:
             key = (*key, part)
-    if isinstance(cause := details.get("ctx", {}).get("error"), SettingError):
+    if cause := _objection(details):
         return (*key, *filter(None, cause.key.split("."))), cause.problem
     if kind == "extra_forbidden":
         return key, _unknown((*unnumbered(key[:-1]), key[-1]), value, recipe)
@@ -57,7 +63,8 @@ def _explain(details: ErrorDetails, recipe: dict[str, Any]) -> tuple[Key, str]:
         return key, f"is {value!r}, but should hold keys, such as {{{_main_key(section)}: ...}}."
     problem = f"is {value!r}, but {details['msg'].removeprefix('Input ')}."
     if kind == "literal_error":
-        problem += suggest(str(value), choices)
+        takes_function = (field := fields.get(unnumbered(key))) and takes_code(field)
+        problem += suggest(str(value), choices) or " Or name your function as FILE.py:NAME." * bool(takes_function)
     elif kind == "string_type" and isinstance(value, dict) and list(value) == ["stage"]:
         problem += f" Write stage:{value['stage']}, with no space."
     elif kind == "string_type" and isinstance(value, int | float | dict):

@@ -31,6 +31,7 @@ A key marked † may be changed when you resume a run. Data files may move, but 
 _TITLES = {
     "data.train": "A Hub data set or an item of a list, in `data.train` or `data.eval`",
     "model": "`model`, `optimizer_model` and `judge_model`",
+    "reward": "A part of a `reward`",
     "space": "A range, in `space`",
     "tasks.source": "A task, in `tasks.source` or `tasks.unseen`",
 }

@@ -35,7 +35,7 @@ _LABELLED_CURVES = {
     "Stability ratio": _CURVES["Stability ratio"],
     "Gradient norm": _CURVES["Gradient norm"],
 }
-_HEADLINES = ("win_rate", "score", "accuracy", "reward_auc", "loss", "kl", "entropy", "stop_rate")
+_HEADLINES = ("reward", "win_rate", "score", "accuracy", "reward_auc", "loss", "kl", "entropy", "stop_rate")
 
 
 def _samples(results: Sequence[Mapping[str, Any]], headings: Mapping[str, str]) -> list[Sample]:
@@ -44,13 +44,23 @@ def _samples(results: Sequence[Mapping[str, Any]], headings: Mapping[str, str]) 
     answered.sort(key=lambda row: row["model"]["answer"] == row.get("reference", {}).get("answer"))
     samples = []
     for result in answered[:MOST_SAMPLES]:
-        sides = [(heading, result[role]["answer"]) for role, heading in headings.items() if role in result]
+        sides = [_side(heading, result[role]) for role, heading in headings.items() if role in result]
+        sides += [
+            (f"Feedback ({heading.lower()})", result[role]["feedback"])
+            for role, heading in headings.items()
+            if result.get(role, {}).get("feedback")
+        ]
         sides += [("Answer in the data", result["expected"])] if result.get("expected") else []
         sides += [("Bad answer in the data", result["rejected"])] if not any(result.get("labels", [True])) else []
         samples.append(
             Sample(result["prompt"], sides, ", ".join(filter(None, (result.get("task"), in_words(result)))))
         )
     return samples
+
+
+def _side(heading: str, terms: Mapping[str, Any]) -> tuple[str, str]:
+    reward = f" · reward {terms['reward'][0] / terms['reward'][1]:.3g}" if "reward" in terms else ""
+    return heading + reward, terms["answer"]
 
 
 def _before_and_after(results: Sequence[Mapping[str, Any]]) -> ReportSection:
@@ -136,6 +146,7 @@ def evaluation_report(run: Run) -> ReportBody:
     ]
     plots = [
         charts.bars("Rates and scores, with 95% intervals", shares, ""),
+        charts.histogram("Reward: model minus reference", _changes(results, "reward"), "Reward"),
         _histogram(results),
         charts.histogram("Answer length: model minus reference", _changes(results, "answer_length"), "Characters"),
     ]

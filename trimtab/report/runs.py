@@ -29,8 +29,12 @@ def report_of(run: Run) -> str:
         *[_data_report(record["data"])] * bool(record["data"]),
         ReportSection("Settings", listings=listings),
     ]
+    fixes = [
+        f"{' and '.join(change['files'])} changed after it failed in this run. Earlier work used the old code."
+        for change in record.get("code_changes", ())
+    ]
     subtitle = f"{run.task} · {model['name'] if isinstance(model, dict) else model}"
-    return page(run.path.resolve().name, subtitle, body.tiles, body.verdicts, sections)
+    return page(run.path.resolve().name, subtitle, body.tiles, [*body.verdicts, *fixes], sections)
 
 
 def _failed_rows(rows: Sequence[FailedRow]) -> ReportSection:

@@ -146,9 +146,9 @@ def _is_relative(name: str) -> bool:
 
 
 def verdict(subject: str, other: str, standings: Iterable[Standing], rows: Iterable[AnsweredRow] = ()) -> str:
-    """Task scores decide, if there are any. No model is called better or worse for giving the same answers."""
+    """Task scores and a reward decide, if there are any. No model is better for giving the same answers."""
     standings = [entry for entry in standings if entry.word]
-    deciding = [entry for entry in standings if entry.task] or standings
+    deciding = [entry for entry in standings if entry.task or entry.name == "reward"] or standings
     answered = [row for row in rows if row.has_answers]
     changed = {row.task for row in answered if not row.is_unchanged}
     same = [task for task in dict.fromkeys(row.task for row in answered) if task and task not in changed]

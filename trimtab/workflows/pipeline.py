@@ -15,14 +15,24 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from lmbase import processes
-from lmbase.errors import InputError, TrainingError
+from lmbase.errors import InputError, TrainingError, UserCodeError
 from lmbase.jobs import Job
 from lmbase.progress import Progress
 from lmbase.runs import SUPERSEDED, Run, RunWriter, earlier_run, is_run, writing
 from lmbase.section import Recipe
 from trimtab.recipe.loading import validated, within
 from trimtab.resuming import RunMismatch, new_paths, state_of
-from trimtab.running import Workflow, prepare_job, record_of, relink, run_job, run_recipe, stub_record
+from trimtab.running import (
+    Workflow,
+    after_fix,
+    note_code_failure,
+    prepare_job,
+    record_of,
+    relink,
+    run_job,
+    run_recipe,
+    stub_record,
+)
 from trimtab.workflows import links
 from trimtab.workflows.config import PipelineRecipe
 
@@ -63,12 +73,31 @@ class Pipeline(Workflow):
     def execute(self, progress: Progress) -> Run:
         earlier_run(self._output)
         self._states: dict[str, tuple[str, str]] = {}
+        finished: dict[str, Mapping[str, Any]] = {}
         with _quiet():  # Each stage logs the same notes again when it runs.
             for stage in self.plan():
                 self._states[stage.name] = stage.state, stage.reason
+                if stage.state == "finished" and "code" in stage.job.extra_record:
+                    finished[stage.name] = stage.job.extra_record
                 if self._new_paths.get(stage.name):  # The next stage may read this one's files.
                     processes.on_first(partial(_relink, self._folders[stage.name], record_of(stage.job)))
-        return run_job(self, progress)
+        for name, record in finished.items():
+            processes.on_first(partial(_accept_fix, self._folders[name], record))
+        try:
+            return run_job(self, progress)
+        except UserCodeError as error:
+            processes.on_first(partial(self._allow_fix, error))
+            raise
+
+    def _allow_fix(self, error: UserCodeError) -> None:
+        """The stages that finished with the file that failed stay finished once it is fixed."""
+        runs = [Run(folder) for folder in self._folders.values() if is_run(folder)]
+        failed = {
+            own for run in runs if run.record.get("stopped_by_code") for own in run.record.get("code", {}).values()
+        }
+        for run in runs:
+            if run.status == "finished" and failed & set(run.record.get("code", {}).values()):
+                note_code_failure(run.path, error)
 
     def _settings(self, name: str, folders: Mapping[str, Path]) -> Recipe:
         stage = links.resolve(self._recipe.stages[name], folders, self._new_paths)
@@ -136,6 +165,13 @@ def _relink(path: Path, record: Mapping[str, Any]) -> None:
         relink(folder, record)
 
 
+def _accept_fix(path: Path, record: Mapping[str, Any]) -> None:
+    if entries := after_fix(Run(path), record):
+        with writing(path) as folder:
+            folder.reload()
+            folder.record(**entries, code=record["code"])
+
+
 def _write_stub(job: Job, path: Path) -> None:
     with _quiet():
         job.begin()
@@ -162,5 +198,5 @@ def _errors_of_stage(stage: str, scratch: str | None = None, output: Path | None
     except (InputError, TrainingError) as error:
         message = str(error).removeprefix(": ")
         message = message.replace(str(Path(scratch).resolve()), str(output)) if scratch else message
-        kind = InputError if isinstance(error, InputError) else TrainingError
+        kind = next(kind for kind in (UserCodeError, InputError, TrainingError) if isinstance(error, kind))
         raise kind(f"Stage {stage}: {message}") from error

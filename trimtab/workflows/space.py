@@ -5,6 +5,8 @@ from copy import deepcopy
 from itertools import islice, product
 from typing import Any, get_args
 
+from lmbase.chat.credentials import strings_in
+from lmbase.rewards.naming import is_function
 from trimtab.recipe.overrides import assign
 from trimtab.recipe.schema import keys_of, unnumbered
 from trimtab.tasks import recipe_classes
@@ -25,10 +27,11 @@ def corners(sweep: SweepRecipe) -> Iterator[Point]:
 
 
 def other_sources(sweep: SweepRecipe) -> Iterator[Point]:
-    """The first point with each of the other listed models or data sources in turn."""
+    """The first point with each of the other listed models, data sources or functions in turn."""
     first = next(corners(sweep))
     for key, values in sweep.space.items():
-        if isinstance(values, list) and key.rpartition(".")[2] in _SOURCES and key != "train":
+        is_source = key.rpartition(".")[2] in _SOURCES and key != "train"
+        if isinstance(values, list) and (is_source or any(map(is_function, strings_in(values)))):
             yield from (first | {key: value} for value in values[1:])
 
 

@@ -21,11 +21,13 @@ from align.objectives.table import objective_of
 from lmbase import processes
 from lmbase.data.rows import COMPLETIONS, PREFERENCES, PROMPTS
 from lmbase.data.tables import Table
-from lmbase.errors import InputError, TrainingError, first_line
+from lmbase.errors import InputError, TrainingError, UserCodeError, first_line
 from lmbase.memory import OutOfMemory
 from lmbase.progress import Progress
+from lmbase.rewards.functions import merged_code
+from lmbase.rewards.naming import FROM_PYTHON
 from lmbase.runs import ROW_RESULTS, WINNER, Run, RunWriter, earlier_run, is_run, read_lines, whereabouts, writing
-from lmbase.runs.moves import WINNER_SUFFIX, renamed, with_paths
+from lmbase.runs.moves import WINNER_SUFFIX, code_files, renamed, with_paths
 from lmbase.runs.ownership import checkpoints_in
 from trimtab import running
 from trimtab.recipe import yaml_text
@@ -67,8 +69,10 @@ class Sweep(Workflow):
         self._test_rows = _test_digest(recipe.test, first) if recipe.test else None
         self._first = prepare_job(first, self._pins)
         data, self.model_fingerprint = dict(self._first.data_record), self._first.model_fingerprint
+        self._code = dict(self._first.extra_record.get("code", {}))
         for number, point in enumerate(space.other_sources(recipe), 2):
             other = prepare_job(self._settings(point), self._pins)
+            self._code = merged_code([self._code, other.extra_record.get("code", {})])
             data |= {
                 f"{name} {number}": rows for name, rows in other.data_record.items() if rows != data.get(name)
             }
@@ -80,6 +84,7 @@ class Sweep(Workflow):
         self._pins = self._pins or self._first.stored_recipe
         self.stored_recipe, self.data_record = recipe.model_dump(exclude_none=True), data
         self.extra_record = {"pins": self._pins, "test_rows": self._test_rows}
+        self.extra_record |= {"code": self._code} if self._code else {}
 
     def _folder_of(self, point: Point) -> str:
         """A trial's folder is named after its values, so the same values are never trained twice."""
@@ -103,6 +108,14 @@ class Sweep(Workflow):
 
     def inspect(self, shown: int) -> dict[str, Any]:
         found = self._first.inspect(shown)
+        if others := [
+            file for file in code_files(self.stored_recipe) if file not in code_files(self._first.stored_recipe)
+        ]:
+            notes = [
+                *found.get("model", {}).get("notes", ()),
+                *(f"Executing your code in {file}" for file in others),
+            ]
+            found["model"] = found.get("model", {}) | {"notes": notes}
         return found | {"estimates": found["estimates"] | {"trials": self._recipe.size}}
 
     def write_stub(self, folder: RunWriter) -> dict[str, Any]:
@@ -160,14 +173,33 @@ class Sweep(Workflow):
             return {"error": first_line(error)}
         gc.collect()  # A trainer refers to itself, and would keep the last trial's model in memory.
         try:
-            run = run_job(prepare_job(settings, self._pins), progress, waits=True)
+            run = self._run_once(settings, progress)
         except OutOfMemory:
             raise
         except TrainingError as error:
             return {"error": first_line(error)}
         except InputError as error:
-            raise InputError(f"The trial with {in_words(point)}: {error}") from error
+            if isinstance(error, UserCodeError):
+                processes.on_first(partial(running.note_code_failure, self._output, error))
+            kind = UserCodeError if isinstance(error, UserCodeError) else InputError
+            raise kind(f"The trial with {in_words(point)}: {error}") from error
         return processes.from_first(partial(self._measured, run))
+
+    def _run_once(self, settings: Any, progress: Progress) -> Run:
+        """Values that come up again reuse their trial, even if the user's code was fixed in between."""
+        if processes.from_first(partial(self._finished_before_fix, Path(settings.output))):
+            return Run(settings.output)
+        job = prepare_job(settings, self._pins)
+        for name, digest in job.extra_record.get("code", {}).items():
+            if digest not in self._code.values() and not name.startswith(FROM_PYTHON):
+                raise InputError(
+                    f"{name} changed while the sweep was running, so its trials would not be comparable. Undo the "
+                    "change and run the sweep again, or set a new `output`."
+                )
+        return run_job(job, progress, waits=True)
+
+    def _finished_before_fix(self, trial: Path) -> bool:
+        return is_run(trial) and Run(trial).status == "finished" and "code_changes" in Run(self._output).record
 
     def _claim(self, held: ExitStack) -> tuple[int, Point] | None:
         """If no trial is left to start, this waits for the other workers, in case one of them dies."""
