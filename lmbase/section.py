@@ -66,7 +66,8 @@ def complaint(error: ValidationError | SettingError) -> str:
     if isinstance(error, SettingError):
         return str(error)
     details = error.errors()[0]
-    key = ".".join(map(str, details["loc"]))
+    # Between the keys, `loc` names the branches of unions, such as `literal['a','b']`.
+    key = ".".join(part for part in map(str, details["loc"]) if not part.startswith("literal["))
     if isinstance(cause := details.get("ctx", {}).get("error"), SettingError):
         return f"`{f'{key}.{cause.key}'.strip('.')}` {cause.problem}"
     return f"`{key}` " + (

@@ -1,18 +1,15 @@
 """Running a model on a task's rows under given prompts, and grading its replies."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from lmbase.chat.calls import Caller
-from lmbase.chat.requests import Reply, Request
-from lmbase.data.messages import UNANSWERED, Chat, Turns, turn
-from lmbase.data.records import Record
+from lmbase.chat.requests import Request
+from lmbase.data.messages import Turns, turn
 from lmbase.progress import Progress
-from lmbase.rewards.rollouts import Rollout
 from lmbase.tasks import judging, slots
-from lmbase.tasks.metrics import Case, Grade
+from lmbase.tasks.metrics import Case, Grade, failed_grade
 from lmbase.tasks.task import Task
 
 
@@ -52,14 +49,12 @@ class Grader:
         rows = [(trial, case) for trial in new for case in trial.cases]
         requests = [request for trial in new for request in trial.requests()]
         replies = self.base.ask(requests, partial(self._progress, stage))
-        grades = [
-            _failed(case, reply) if reply.failure else trial.task.metric.grade(case, reply)
-            for (trial, case), reply in zip(rows, replies, strict=True)
-        ]
-        for task in dict.fromkeys(trial.task for trial, _ in rows if trial.task.function):
-            own = {index: (trial, grades[index]) for index, (trial, _) in enumerate(rows) if trial.task is task}
-            for index, grade in _by_function(task, own).items():
-                grades[index] = grade
+        grades = [failed_grade(case, reply) for (_, case), reply in zip(rows, replies, strict=True)]
+        for task in dict.fromkeys(trial.task for trial in new):
+            own = [at for at, (trial, _) in enumerate(rows) if trial.task is task and not replies[at].failure]
+            answered = [(rows[at][1], requests[at].messages, replies[at]) for at in own]
+            for at, grade in zip(own, task.metric.grade_all(answered), strict=True):
+                grades[at] = grade
         judged = [index for index, (trial, _) in enumerate(rows) if trial.task.rubric and grades[index].answer]
         if judged:
             assert self._judge is not None
@@ -68,7 +63,7 @@ class Grader:
             for index, score in zip(judged, scores, strict=True):
                 grade = grades[index]
                 if isinstance(score, str):
-                    grades[index] = _failed(grade.case, grade.reply._replace(failure=score))
+                    grades[index] = failed_grade(grade.case, grade.reply._replace(failure=score))
                 else:
                     grades[index] = grade._replace(score=score)
         self._answered.update(id(grade.case) for grade in grades if not grade.reply.failure)
@@ -101,36 +96,10 @@ def check_scoring(tasks: Iterable[Task], *, is_local: bool) -> None:
             raise task.error("`scoring: likelihood` needs a local model, not a server or a function. Remove it.")
 
 
-def _by_function(task: Task, rows: Mapping[int, tuple[Trial, Grade]]) -> dict[int, Grade]:
-    """`f(reply, row)` gets the reply without its thinking, and an empty one scores 0 without a call.
-
-    A function in TRL's style gets every reply whole. A row for which it returns None counts as failed.
-    """
-    function = task.function
-    assert function
-    grades, rollouts = {}, []
-    for index, (trial, grade) in rows.items():
-        case, text = grade.case, grade.reply.text if function.takes_batches else grade.answer
-        if text is not None and not grade.reply.failure:
-            asked = Chat(trial.messages(case), ([turn("assistant", UNANSWERED)],))
-            rollouts.append(Rollout(Record(case.line, case.fields, case.file), asked, None, text))
-            grades[index] = grade
-    return {
-        index: _failed(grade.case, grade.reply._replace(failure=f"the function {function.label} returned None"))
-        if found.value is None
-        else grade._replace(score=found.value, feedback=found.feedback)
-        for (index, grade), found in zip(grades.items(), function.scores(rollouts), strict=True)
-    }
-
-
 def _to_grade(task: Task, grade: Grade) -> judging.ToGrade:
     """The judge sees the task's original prompt, because a tuned prompt could contain text that sways it."""
     request = slots.fill(task.prompts[0], grade.case.slots)
     return judging.ToGrade(task.rubric or "", request, next(iter(grade.case.targets), None), grade.reply.spoken)
-
-
-def _failed(case: Case, reply: Reply) -> Grade:
-    return Grade(case, reply, None, math.nan)
 
 
 def _key(trial: Trial, case: Case) -> tuple[Task, str, str, int]:

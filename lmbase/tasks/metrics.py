@@ -1,6 +1,7 @@
 """How a reply is graded, and how grades add up to a task's score."""
 
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -12,9 +13,12 @@ import numpy as np
 
 from lmbase.chat.reasoning import final_answer
 from lmbase.chat.requests import Reply, Stop
+from lmbase.data.messages import UNANSWERED, Chat, Turns, turn
+from lmbase.data.records import Record
 from lmbase.errors import RowError, first_line, quoted
 from lmbase.metrics.intervals import macro_f1
 from lmbase.rewards.functions import UserFunction
+from lmbase.rewards.rollouts import Rollout
 from lmbase.section import SettingError
 from lmbase.tasks import answers, numerals, texts
 from lmbase.tasks.structured import json_values, patterns, tool_calls
@@ -49,6 +53,10 @@ class Grade(NamedTuple):
     feedback: str = ""  # from the user's function
 
 
+def failed_grade(case: Case, reply: Reply) -> Grade:
+    return Grade(case, reply, None, math.nan)
+
+
 class Metric:
     """Parses an answer from each reply and scores it against the targets."""
 
@@ -81,6 +89,10 @@ class Metric:
     def grade(self, case: Case, reply: Reply) -> Grade:
         answer = self.read(reply.spoken)
         return Grade(case, reply, answer, 0.0 if answer is None else self.score(answer, case))
+
+    def grade_all(self, rows: Sequence[tuple[Case, Turns, Reply]]) -> list[Grade]:
+        """Each row comes with the messages that were sent for it."""
+        return [self.grade(case, reply) for case, _, reply in rows]
 
     def total(self, grades: Sequence[Grade]) -> float:
         return fmean(grade.score for grade in grades)
@@ -200,12 +212,35 @@ class Judged(Metric):
         return 0.0
 
 
-class FromFunction(Judged):
-    """`Grader` replaces its score with that of the user's function."""
+class FromFunction(Metric):
+    """`f(reply, row)` gets the reply without its thinking, and an empty one scores 0 without a call.
+
+    A function in TRL's style gets every reply whole. A row for which it returns None counts as failed.
+    """
+
+    needs_target = False
 
     def __init__(self, function: UserFunction) -> None:
         super().__init__()
-        self.function, self.rules = function, function.identity
+        self._function, self.rules = function, function.identity
+
+    def grade(self, case: Case, reply: Reply) -> Grade:
+        return self.grade_all([(case, [], reply)])[0]
+
+    def grade_all(self, rows: Sequence[tuple[Case, Turns, Reply]]) -> list[Grade]:
+        grades, rollouts = [Grade(case, reply, self.read(reply.spoken), 0.0) for case, _, reply in rows], {}
+        for index, (case, messages, reply) in enumerate(rows):
+            if (text := reply.text if self._function.takes_batches else grades[index].answer) is not None:
+                asked = Chat(messages, ([turn("assistant", UNANSWERED)],))
+                rollouts[index] = Rollout(Record(case.line, case.fields, case.file), asked, None, text)
+        skipped = f"the function {self._function.label} returned None"
+        for index, found in zip(rollouts, self._function.scores(list(rollouts.values())), strict=True):
+            case, reply, answer, *_ = grades[index]
+            if found.value is None:
+                grades[index] = failed_grade(case, reply._replace(failure=skipped))
+            else:
+                grades[index] = Grade(case, reply, answer, found.value, found.feedback)
+        return grades
 
 
 class JsonMatch(Metric):
