@@ -29,7 +29,7 @@ def pinned(section: Pinned, earlier: Any, name: str = "model", revision: str = "
 def pinned_data(data: Data, earlier: Mapping[str, Any]) -> Data:
     """Every Hub dataset at one commit, and the chat template at one date. `earlier` is the whole stored recipe."""
     sources: dict[str, Any] = {"template_date": data.template_date or earlier.get("data", {}).get("template_date")}
-    for name, split in (("train", "train"), ("eval", "test")):
+    for name, split in (("train", "train"), ("eval", "test"), ("prompts", "train")):
         source, before = getattr(data, name, None), earlier.get("data", {}).get(name)
         if isinstance(source, list):
             sources[name] = [_pinned_source(part, split, before) for part in source]

@@ -12,11 +12,22 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from align.evaluation.config import EvaluateRecipe
+from align.generate.config import GenerateRecipe
 from align.objectives.table import OBJECTIVES
 from attribution.config import AttributionRecipe, SelectRecipe
 from lmbase.errors import InputError
 from lmbase.jobs import Job
-from lmbase.runs import ALL_NOTES, ENCODER, LABELS, MERGED_BASE, ROW_RESULTS, SYSTEM_PROMPT, WINNER, Run
+from lmbase.runs import (
+    ALL_NOTES,
+    ENCODER,
+    GENERATIONS,
+    LABELS,
+    MERGED_BASE,
+    ROW_RESULTS,
+    SYSTEM_PROMPT,
+    WINNER,
+    Run,
+)
 from lmbase.section import Recipe
 from prompts.config import PromptsRecipe
 from trimtab.recipe.yaml_text import Key
@@ -102,6 +113,14 @@ TASKS = {
         lazy("trimtab.results.evaluation:show_evaluation_results"),
         lazy("trimtab.report.bodies:evaluation_report"),
         results=lambda recipe: (ROW_RESULTS,),
+    ),
+    "generate": TaskEntry(
+        GenerateRecipe,
+        lazy("align.generate.job:GenerationJob"),
+        lazy("trimtab.results.generation:show_generation_results"),
+        lazy("trimtab.report.generation:generation_report"),
+        {Product.ROWS: lambda run, key: str(run.path / GENERATIONS)},
+        results=lambda recipe: (GENERATIONS, ALL_NOTES),
     ),
     "pipeline": TaskEntry(
         PipelineRecipe,

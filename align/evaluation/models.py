@@ -10,11 +10,12 @@ from align.evaluation.resolved import ModelSpec, ResolvedEvaluation
 from lmbase.chat.calls import Caller
 from lmbase.chat.notes import ReplyNotes
 from lmbase.chat.opening import open_model
+from lmbase.chat.prompting import check_can_be_sent, under_system
 from lmbase.chat.requests import ANSWERING, ChatModel, Request
-from lmbase.data.messages import Chat, Example, Text, turn
-from lmbase.data.rendering import Renderer, check_complete
+from lmbase.data.messages import Example, turn
+from lmbase.data.rendering import Renderer
 from lmbase.data.rows import Row
-from lmbase.errors import InputError, RowError
+from lmbase.errors import InputError
 from lmbase.models.hub import locate_model
 from lmbase.progress import Progress
 from lmbase.tasks.grading import Grader, Trial
@@ -42,30 +43,15 @@ class EvaluatedModel:
         name = self.local.source.identity if self.local else f"{self.config.base_url} {self.config.name}"
         return name if self.system is None else f"{name} under {self.system!r}"
 
-    def _under_system(self, example: Example) -> Example:
-        if self.system is None:
-            return example
-        if isinstance(example, Text) and not example.is_request:
-            raise RowError("it is plain text, which has no place for a system prompt")
-        chat = example.as_chat()
-        turns = chat.prompt[1:] if chat.prompt and chat.prompt[0]["role"] == "system" else chat.prompt
-        return replace(chat, prompt=[turn("system", self.system)] * bool(self.system) + turns)
-
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
-        example = self._under_system(example)
+        example = under_system(example, self.system)
         if self.renderer:
             return self.renderer.render(line, example)
-        check_complete(example)
-        if isinstance(example, Text) and not example.is_request:
-            raise RowError("it is plain text, which a served chat model cannot continue")
-        if isinstance(example, Chat) and (
-            example.template_arguments or any(m.keys() & {"tool_calls"} for m in example.prompt)
-        ):
-            raise RowError("it has tools or template arguments, which are not sent to a served model")
+        check_can_be_sent(example)
         return Row(line, ()), []
 
     def request(self, example: Example, draw: str = "") -> Request:
-        example = self._under_system(example)
+        example = under_system(example, self.system)
         chat = example.as_chat()
         tokens = tuple(self.renderer.prompt(example).tolist()) if self.renderer else ()
         return Request([turn(m["role"], m["content"]) for m in chat.prompt], draw, tokens=tokens)

@@ -74,6 +74,10 @@ class Caller:
     def failures(self) -> list[str]:
         return [reply.failure for reply in self._seen.values() if reply.failure]
 
+    def release(self) -> None:
+        """Frees the replies that are held in memory. Asking for one again then counts as another call."""
+        self._seen.clear()
+
     def forget(self, requests: Sequence[Request]) -> None:
         entries = [(self._key, request.digest) for request in requests]
         self._database.executemany("DELETE FROM replies WHERE model = ? AND request = ?", entries)

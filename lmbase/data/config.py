@@ -105,7 +105,8 @@ class RenderingConfig(Section):
     """Maps Trimtab's field names to the names in your file, as in `{prompt: question}`. `ignore` lists fields that
     must not be read."""
     label_threshold: float | None = Field(default=None, allow_inf_nan=False)
-    """For `task: kto`, where the labels are ratings: an answer is good if its rating is at least this."""
+    """For `task: kto`, where the labels are ratings: an answer is good if its rating is at least this. On the
+    output of `task: generate`, `sft` and `bpo` take it too, and drop each row whose best score is lower."""
     max_length: int = Field(default=1024, ge=8)
     """The maximum number of tokens in a prompt plus its answer. Longer rows are truncated, oldest text first."""
     max_dropped: Annotated[float, MAY_CHANGE] = Field(default=0.25, ge=0, le=1)

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from dataclasses import fields as dataclass_fields
 from typing import Any
 
 import xxhash
@@ -58,6 +59,9 @@ class _Rated:
     scores: tuple[float, ...] = field(default=(), compare=False)  # higher is better
     ranks: tuple[int, ...] = field(default=(), compare=False)  # how many of the answers are better
     remarks: tuple[str, ...] = field(default=(), compare=False)  # for the data report, on how they were selected
+    unfinished: tuple[bool, ...] = field(
+        default=(), compare=False
+    )  # whether it was cut off, and has no stop token
 
 
 @dataclass(frozen=True)
@@ -88,9 +92,7 @@ class Text(_Rated):
         else:
             answers = tuple([turn("assistant", answer.strip())] for answer in self.answers)
         prompt = _transcript_turns(self.prompt)[:-1] if self.is_transcript else [turn("user", self.prompt)]
-        return Chat(
-            prompt, answers, labels=self.labels, scores=self.scores, ranks=self.ranks, remarks=self.remarks
-        )
+        return Chat(prompt, answers, **{own.name: getattr(self, own.name) for own in dataclass_fields(_Rated)})
 
 
 Example = Chat | Text
@@ -100,15 +102,14 @@ def single_answer(example: Example, index: int) -> Example:
     """The example with only one of its answers, and that answer's ratings."""
     one = slice(index, index + 1)
     answers: Any = example.answers[one]
-    return replace(
-        example, answers=answers, labels=example.labels[one], scores=example.scores[one], ranks=example.ranks[one]
-    )
+    rated = {name: getattr(example, name)[one] for name in ("labels", "scores", "ranks", "unfinished")}
+    return replace(example, answers=answers, **rated)
 
 
 def answered(example: Example, answer: Any) -> Example:
     """The example's prompt with another answer, to which its ratings do not apply."""
     answers: Any = (answer,)
-    return replace(example, answers=answers, labels=(), scores=(), ranks=())
+    return replace(example, answers=answers, labels=(), scores=(), ranks=(), unfinished=())
 
 
 def turn(role: str, content: str) -> Message:

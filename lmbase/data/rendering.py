@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import chain, combinations, takewhile, zip_longest
+from itertools import chain, combinations, compress, takewhile, zip_longest
 
 import numpy as np
 import xxhash
@@ -112,6 +112,8 @@ class Renderer:
     def _tokenize(self, example: Example) -> tuple[list[RenderedText], list[Tokens]]:
         texts = known[1] if (known := self._expected.pop(id(example), None)) else self._texts(example)
         sequences = [self._tokens(rendered) for rendered in texts]
+        for at in compress(range(len(sequences)), example.unfinished):
+            sequences[at] = self._without_stop(sequences[at])
         if len(example.answers) > 1:
             if len(sequences) > len(example.answers):
                 raise RowError("an answer has several turns, but the chat template rewrites earlier turns")
@@ -128,6 +130,12 @@ class Renderer:
         for start, stop in zip(positions[::2], positions[1::2], strict=True):
             loss_mask[max(start, 1) : stop] = True
         return Tokens(ids, loss_mask)
+
+    def _without_stop(self, sequence: Tokens) -> Tokens:
+        """An answer that was cut off must not teach the model to stop there."""
+        stops = np.flatnonzero(np.isin(sequence.ids, self.template.stop_ids) & sequence.loss_mask)
+        end = stops[-1] if len(stops) else -1
+        return Tokens(sequence.ids[:end], sequence.loss_mask[:end])
 
     def _excess(self, sequences: list[Tokens]) -> int:
         longest = max(len(sequence.ids) for sequence in sequences)

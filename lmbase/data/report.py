@@ -13,6 +13,7 @@ from lmbase.data.tables import Table, TableSchema
 from lmbase.errors import InputError, LeftOut, RowError
 
 log = logging.getLogger(__name__)
+MAX_LISTED = 10_000  # `run.json` names this many dropped rows, and this many truncated ones.
 _BATCH_ROWS, _MAX_UNREAD = 128, 100
 
 
@@ -108,6 +109,14 @@ class DataReport:
             **({"also_dropped": dict(unlisted.most_common(most))} if unlisted else {}),
             **self._feedback(),
         }
+
+    @property
+    def has_unlisted_notes(self) -> bool:
+        return max(len(self.dropped), len(self.truncated)) > MAX_LISTED
+
+    def all_notes(self, split: str) -> Iterator[dict[str, Any]]:
+        for fate, notes in (("dropped", self.dropped), ("truncated", self.truncated)):
+            yield from ({"split": split, "was": fate} | note.as_json() for note in notes)
 
     def _feedback(self) -> dict[str, Any]:
         """The counts of labels or candidates in the kept rows."""

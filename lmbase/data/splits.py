@@ -16,6 +16,7 @@ from lmbase.data.config import DataConfig, weights_of
 from lmbase.data.messages import Example
 from lmbase.data.records import Record, commonest, place_of, where
 from lmbase.data.rendering import Renderer
+from lmbase.data.report import MAX_LISTED
 from lmbase.data.rows import LABELLED, Answer, DataKind, Row
 from lmbase.data.sources import files_of, name_of
 from lmbase.data.tables import TableSchema
@@ -24,7 +25,6 @@ from lmbase.errors import InputError
 
 log = logging.getLogger(__name__)
 DEFAULT_EVAL_LIMIT = 1000
-MAX_LISTED = 10_000  # `run.json` names this many dropped rows, and this many truncated ones.
 
 
 class Division(NamedTuple):
@@ -83,12 +83,10 @@ class Splits:
 
     @property
     def has_unlisted_notes(self) -> bool:
-        return any(max(len(s.report.dropped), len(s.report.truncated)) > MAX_LISTED for s in self.sources.values())
+        return any(source.report.has_unlisted_notes for source in self.sources.values())
 
     def all_notes(self) -> Iterator[dict[str, Any]]:
-        for name, (_, report, _) in self.sources.items():
-            for fate, notes in (("dropped", report.dropped), ("truncated", report.truncated)):
-                yield from ({"split": name, "was": fate} | note.as_json() for note in notes)
+        return (note for name, source in self.sources.items() for note in source.report.all_notes(name))
 
 
 def open_sources(
@@ -118,7 +116,7 @@ def check_threshold(threshold: float | None, schemas: Sequence[TableSchema]) -> 
     if any(schema.kind == LABELLED for schema in schemas):
         reason = f"{schemas[0].source} has no label that it would change"
     else:
-        reason = "only `task: kto` turns ratings into labels"
+        reason = "only `task: kto` turns ratings into labels, and `task: generate` did not write these rows"
     raise InputError(f"`data.label_threshold` has no effect, because {reason}. Remove it.")
 
 

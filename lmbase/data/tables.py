@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, Self
 
 from lmbase.data import first_release, layouts
@@ -14,6 +14,7 @@ from lmbase.data.messages import Example, single_answer
 from lmbase.data.records import Fields, Record, where
 from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, PROMPTS, RANKINGS, DataKind
 from lmbase.data.schemas.files import SAMPLE, FileSchema
+from lmbase.data.schemas.generations import GenerationSchema, is_generated
 from lmbase.data.schemas.prompts import PromptSchema
 from lmbase.data.sources import files_of, name_of, read, stream
 from lmbase.data.verdicts.spellings import UnreadableVerdict
@@ -54,6 +55,9 @@ class TableSchema:
             name, own = file or source, (own_columns or {}).get(file, columns)
             if self.kind == PROMPTS:
                 return PromptSchema(name, rows, own, prompt_template)
+            rows = chain([first := next(rows)], rows)
+            if is_generated(first.fields, own):
+                return GenerationSchema(name, rows, own, label_threshold)
             return FileSchema(name, rows, own, needs_labels=self.kind == LABELLED, threshold=label_threshold)
 
         schemas: Iterable[tuple[str, FileSchema]] = (
@@ -66,7 +70,7 @@ class TableSchema:
         readable = (*kinds, COMPLETIONS, PREFERENCES) if self.kind == COMPLETIONS else (PREFERENCES,)
         for file, schema in schemas:
             schema.choose_layout(readable, self.kind)
-            if as_first_release:
+            if as_first_release and type(schema) is FileSchema:
                 schema.doubts += first_release.doubts(schema.verdicts.read, reads_labels=schema.had_labels)
             self._schemas[file] = schema
         self.fields = list(dict.fromkeys(name for schema in self._schemas.values() for name in schema.found))
@@ -142,9 +146,9 @@ class TableSchema:
         if not isinstance(record.fields, dict):
             raise RowError("the row is not an object with named fields")
         schema = self._schemas[record.file]
-        if isinstance(schema, PromptSchema):
-            return schema.example(record.fields)
         try:
+            if isinstance(schema, PromptSchema | GenerationSchema):
+                return schema.example(record.fields)
             return self._example(record.fields, schema, reads_verdicts=reads_verdicts)
         except UnreadableVerdict as error:
             raise InputError(f"{self.source}, {where(record)}: {error}") from None

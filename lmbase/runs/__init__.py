@@ -20,7 +20,7 @@ from lmbase.runs.ownership import Written, check_own, is_own, sizes_in, written_
 FORMAT_VERSION = 1
 SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
 LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
-ROW_RESULTS, REPORT = "rows.jsonl", "report.html"
+ROW_RESULTS, REPORT, GENERATIONS = "rows.jsonl", "report.html", "generations.jsonl"
 ALL_NOTES = "data_report.jsonl"  # every dropped and truncated row, if there are too many for `run.json`
 STUDY, WINNER, RECIPE = "study.sqlite", "winner.yaml", "recipe.yaml"
 MERGED_BASE, EXPORT, EXPORT_VERSION = "base", "export.json", 1

@@ -22,7 +22,7 @@ SUPERSEDED = "superseded"
 WINNER_SUFFIX = "-winner"  # A sweep's `winner.yaml` has its `output` beside the sweep, where nothing is yet.
 # The names of the recipe keys that may hold a path, which are those marked with a `Place`.
 PATH_KEYS = frozenset(
-    {"output", "cache", "attribution", "queries", "train", "eval", "test", "dataset", "chat_template"}
+    {"output", "cache", "attribution", "queries", "prompts", "train", "eval", "test", "dataset", "chat_template"}
     | {"model", "name", "reference", "encoder", "optimizer_model", "judge_model", "json_schema"}
 )
 _NOT_OURS = (

@@ -29,6 +29,15 @@ def test_an_evaluation_agrees_with_the_run_and_the_two_compare(recipe, command):
     assert (status, json.loads(out)["rows"]) == (0, 3), err
 
 
+def test_generated_candidates_are_seeded_and_can_be_trained_on(recipe):
+    sampling = {"task": "generate", "model": recipe["model"], "data": {"prompts": recipe["data"]["train"]}}
+    sampling |= {"generation": {"n": 3, "max_new_tokens": 4, "top_p": 0.9}}
+    first, again = (trimtab.run(sampling | {"output": name}).path / "generations.jsonl" for name in "ab")
+    assert first.read_bytes() == again.read_bytes()
+    assert all(len(set(json.loads(line)["candidates"])) > 1 for line in first.read_bytes().splitlines())
+    assert trimtab.run(recipe, {"task": "sft", "data.train": str(first)}).metrics["train"]["rows"] == 9
+
+
 @pytest.mark.parametrize("judge", ["reward model", "language model"])
 def test_a_local_judge_gives_a_win_rate(recipe, model_folder, judge):
     config = transformers.AutoConfig.from_pretrained(model_folder, num_labels=1)

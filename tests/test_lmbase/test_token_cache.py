@@ -224,6 +224,7 @@ def test_without_a_writable_cache_the_rows_are_still_tokenized(monkeypatch, capl
 
 def test_a_long_list_of_dropped_rows_is_counted_in_full_and_listed_in_part(monkeypatch):
     monkeypatch.setattr(splits, "MAX_LISTED", 2)
+    monkeypatch.setattr("lmbase.data.report.MAX_LISTED", 2)
     rows = [
         {"messages": [turn("user", word), turn("assistant", "" if len(word) == 4 else "a")]} for word in tiny.WORDS
     ]

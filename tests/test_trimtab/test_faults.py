@@ -22,7 +22,7 @@ from tests import tiny
 from trimtab import InputError
 from trimtab.resuming import flat
 
-TASKS = ["sft", "bpo", "prompts", "attribution", "select", "evaluate", "pipeline", "sweep"]
+TASKS = ["sft", "bpo", "prompts", "attribution", "select", "evaluate", "generate", "pipeline", "sweep"]
 SEEDS = range(int(os.environ.get("TRIMTAB_FAULT_SEEDS", "1")))
 on_write = []
 
@@ -54,6 +54,8 @@ def recipes(recipe, attribution, model_folder):
         "select": {"task": "select", "attribution": "index", "queries": queries, "drop": 3},
         "evaluate": {"task": "evaluate", "model": str(model_folder), "data": {"eval": recipe["data"]["eval"]}}
         | {"samples": {"draws": 0, "max_new_tokens": 3}},
+        "generate": {"task": "generate", "model": str(model_folder), "data": {"prompts": recipe["data"]["train"]}}
+        | {"generation": {"n": 4, "max_new_tokens": 3}, "reward": "token_f1"},
         "pipeline": {"task": "pipeline", "stages": {"a": brief, "b": brief | {"model": "stage:a"}}},
         "sweep": {"task": "sweep", "recipe": brief, "space": {"lora.r": [2, 4]}, "minimize": "eval.loss"},
     }
@@ -97,7 +99,9 @@ def damage(file):
 def results(run):
     volatile = ["*seconds", "*from_cache"]
     text = json.dumps(dict(flat(run.metrics, volatile))).replace(str(run.path), "")
-    files = (file for pattern in ("*.safetensors", "*.npy", "*.txt") for file in run.path.rglob(pattern))
+    files = (
+        file for pattern in ("*.safetensors", "*.npy", "*.txt", "gen*.jsonl") for file in run.path.rglob(pattern)
+    )
     kept = (file for file in files if "checkpoints" not in file.parts)
     return json.loads(text), {file.relative_to(run.path): file.read_bytes() for file in kept}
 

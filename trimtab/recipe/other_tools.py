@@ -31,6 +31,7 @@ _OTHER_METHODS = ("grpo", "ppo", "rloo", "onlinedpo", "rlhf", "reward", "rm", "p
 _TASKS = {
     "sft": "finetune finetuning supervised instruct train training causallm pt cpt pretrain pretraining",
     "evaluate": "eval evaluation test benchmark",
+    "generate": "generation sample sampling inference infer predict batch",
     "prompts": "metaspo systemprompt",
     "attribution": "airrep influence",
     "sweep": "hpo search grid",
@@ -74,6 +75,9 @@ _KEYS = {
     "samples.max_new_tokens": "max_tokens",
     "samples.draws": "n num_return_sequences num_generations",
     "reference": "ref_model reference_model",
+    "data.prompts": "train dataset datasets dataset_name path",
+    "generation.n": "num_return_sequences num_generations num_samples",
+    "generation.max_new_tokens": "max_tokens max_completion_length",
 }
 # The same for the keys of a model's section, wherever that is.
 RENAMED = {

@@ -17,7 +17,7 @@ from trimtab.tasks import Product, all_tasks, run_folder
 _PREFIX = "stage:"
 _PRODUCT_BY_KEY = {
     **dict.fromkeys(("model", "name", "reference", "optimizer_model", "judge_model"), Product.MODEL),
-    **dict.fromkeys(("train", "eval", "dataset"), Product.ROWS),
+    **dict.fromkeys(("train", "eval", "prompts", "dataset"), Product.ROWS),
     **dict.fromkeys(("attribution", "encoder"), Product.INDEX),
     "system_prompt": Product.SYSTEM_PROMPT,
 }

@@ -8,7 +8,7 @@ from lmbase.data.candidates.ratings import Ratings, UnreadableRating, check_coun
 from lmbase.data.verdicts.spellings import as_number, spelling
 from lmbase.errors import LeftOut, RowError, quoted
 
-_TIE = "the candidates tie, so none is better than another"
+TIE = "the candidates tie, so none is better than another"
 _CYCLE = "its comparisons go round in a cycle, so the candidates in the cycle tie"
 _TRUTHS = {"true": 1.0, "false": 0.0}
 ONLY_TWO = "only its best and worst candidates are used (`task: bpo` with `loss.pairs: all` uses them all)"
@@ -32,7 +32,7 @@ def best_and_worst(candidates: list[Any], ratings: Ratings) -> Selection:
     ends = scores.index(max(scores)), scores.index(min(scores))
     has_cycle = bool(ratings.compared and ratings.compared.has_cycle)
     if not (pair := ratings.compared.widest_win if ratings.compared else ends) or pair[0] == pair[1]:
-        raise LeftOut(_CYCLE if has_cycle else _TIE)
+        raise LeftOut(_CYCLE if has_cycle else TIE)
     remarks = (ONLY_TWO,) * (len(candidates) > 2) + (_CYCLE,) * has_cycle
     return Selection(tuple(text_of(candidates[at]) for at in pair), tuple(scores[at] for at in pair), (), remarks)
 
@@ -43,7 +43,7 @@ def whole_ranking(candidates: list[Any], ratings: Ratings) -> Selection:
         remarks += [_CYCLE] * compared.has_cycle
         remarks += ["a tie in its comparisons is broken by its other comparisons"] * compared.breaks_tie
     if merits[0] == merits[-1]:
-        raise LeftOut(_CYCLE if _CYCLE in remarks else _TIE)
+        raise LeftOut(_CYCLE if _CYCLE in remarks else TIE)
     scores = merits if ratings.are_scores and not are_truths else ()
     return Selection(answers, scores, tuple(map(merits.index, merits)), tuple(remarks))
 
@@ -58,11 +58,19 @@ def by_threshold(candidates: list[Any], ratings: Ratings, threshold: float) -> S
 def _ordered(
     candidates: list[Any], ratings: Ratings
 ) -> tuple[tuple[Any, ...], tuple[float, ...], list[str], bool]:
+    check_count(len(candidates))
+    if len((found := in_order(candidates, ratings))[0]) < 2:
+        raise RowError("it has fewer than two different candidates with both a text and a rating")
+    return found
+
+
+def in_order(
+    candidates: list[Any], ratings: Ratings
+) -> tuple[tuple[Any, ...], tuple[float, ...], list[str], bool]:
     """The answers and their merits, best first; remarks; and whether the ratings are all true or false.
 
     Empty and unrated candidates are left out, and equal ones become one with their mean rating.
     """
-    check_count(len(candidates))
     if not ratings.values:
         raise RowError(f"the candidates have no {ratings.name}s")
     if len(ratings.values) != len(candidates):
@@ -88,12 +96,10 @@ def _ordered(
         equal.setdefault(_wording(text), (text, []))[1].append(merit)
     if len(equal) < len(rated):
         remarks.append("equal candidates are merged into one, which has their mean rating")
-    if len(equal) < 2:
-        raise RowError("it has fewer than two different candidates with both a text and a rating")
     ordered = sorted(
         ((text, own[0] if len(own) == 1 else mean(own)) for text, own in equal.values()), key=lambda both: -both[1]
     )
-    answers, merits = zip(*ordered, strict=True)
+    answers, merits = zip(*ordered, strict=True) if ordered else ((), ())
     return answers, merits, list(dict.fromkeys(remarks)), are_truths
 
 
