@@ -77,7 +77,7 @@ def test_every_row_is_written_in_order_with_its_fields_and_scores(recipe, comman
     assert metrics["reward_interval"] == pytest.approx([fmean(means) - reach, fmean(means) + reach])
     assert metrics["best_reward"] == pytest.approx(fmean(max(own["scores"]) for own in found if own["scores"]))
     assert "Reward of the best of 4" in Path("run/report.html").read_text()
-    assert "trimtab compare" not in command("compare", "run", "run")[1]
+    assert "only generated answers" in command("compare", "run", "run")[2]
 
 
 def test_best_of_n_is_the_mean_over_all_subsets():

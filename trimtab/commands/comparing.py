@@ -20,6 +20,7 @@ from trimtab.resuming import flat, with_defaults
 
 Results = list[dict[str, Any]]
 _NOT_COMPARABLE = {
+    "reward": "their rewards differ",
     "tokens": "they tokenize the rows differently",
     "reference": "their references differ",
     "answers": "they score different answers of the rows, or rate them differently",
@@ -92,6 +93,10 @@ def _results(run: Run) -> Results:
     if run.task == "attribution":
         raise InputError(
             f"{run.path} is an attribution run, which has no rows to pair. Its own report compares methods."
+        )
+    if run.task == "generate":
+        raise InputError(
+            f"{run.path} only generated answers. Run `task: evaluate` on each model, and compare those."
         )
     if run.task in ("pipeline", "sweep"):
         raise InputError(f"{run.path} is a {run.task}. Compare the runs that are inside it.")
