@@ -7,16 +7,16 @@ stages:
     data:
       prompts: data/opinions-hotels.csv  # model-written rows of `input` and `target`
       prompt_template: &question "Opinion: {input}\nIs that positive or negative? Answer in one word."
-    generation: &generation {n: 8, max_new_tokens: 8}
-    reward: &reward label  # 1 if the answer names the row's `target`. Or name your own function, as FILE.py:NAME.
+    generation: &generation {n: 16, top_k: 10, max_new_tokens: 4}
+    reward: &reward exact  # 1 if the answer is the row's `target`. Or name your own function, as FILE.py:NAME.
   bpo1:
     task: bpo
     model: *model
     data: {train: stage:sample1}  # Rows whose candidates all tie are left out.
     loss: &loss {pairs: all}
     lora: {r: 16}
-    train: &train {learning_rate: 2e-4}
-    samples: {max_new_tokens: 8}
+    train: &train {learning_rate: 3e-4, num_train_epochs: 2}
+    samples: {max_new_tokens: 4}
   sample2:
     task: generate
     model: stage:bpo1
@@ -32,12 +32,12 @@ stages:
     loss: *loss
     lora: {r: 16}
     train: *train
-    samples: {max_new_tokens: 8}
+    samples: {max_new_tokens: 4}
   test:
     task: evaluate
-    model: {name: stage:bpo2, max_tokens: 8}
-    reference: {name: *model, max_tokens: 8}
-    samples: {draws: 0, max_new_tokens: 8}
+    model: {name: stage:bpo2, max_tokens: 4}
+    reference: {name: *model, max_tokens: 4}
+    samples: {draws: 0, max_new_tokens: 4}
     tasks:
-      - {name: books, test: data/opinions-books.csv, prompt: *question}
+      - {name: books, test: data/opinions-books.csv, prompt: *question, metric: exact}
 output: runs/iterated-bpo

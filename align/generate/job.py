@@ -12,8 +12,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lmbase.rewards.reward import Reward
-
 from align.generate.config import GenerateRecipe, PromptData
 from align.generate.output import GenerationsFile, row_of, rows_in
 from align.generate.prompts import PromptRow, PromptSource
@@ -34,6 +32,7 @@ from lmbase.jobs import Job
 from lmbase.models.hub import locate_model
 from lmbase.pinning import pinned, pinned_data
 from lmbase.progress import Progress
+from lmbase.rewards.reward import Reward
 from lmbase.rewards.rollouts import RewardScores
 from lmbase.runs import ALL_NOTES, REPLIES, RunWriter, export_record, has_turns, run_of_model
 
@@ -173,8 +172,9 @@ class GenerationJob(Job):
         counts, limit = metrics["counts"], self.recipe.data.max_dropped
         lost = counts["unusable_rows"] + counts["unanswered_rows"]
         if counts["unanswered_rows"] and (lost > limit * counts["rows"] or lost == counts["rows"]):
+            reasons = " ".join(by_reason(metrics["failed_rows"]))
             raise InputError(
-                f"{lost:,} of {counts['rows']:,} rows got no answer. {' '.join(by_reason(metrics['failed_rows']))} "
+                f"{lost:,} of {counts['rows']:,} rows got no answer. {reasons} "
                 f"Run again to retry them, or raise `data.max_dropped` (now {limit:g}) to go without them."
             )
 

@@ -23,6 +23,7 @@ from lmbase.errors import InputError
 from lmbase.rewards.rollouts import Rollout
 
 _BATCH_ROWS = 256
+_CHECKED_ROWS = 20_000  # at a time. A metric infers its labels from them, so they must be many.
 
 
 class PromptRow(NamedTuple):
@@ -66,10 +67,10 @@ class PromptSource:
 
     def scan(self, check: Callable[[Iterable[Rollout]], None] | None) -> None:
         """Reads every row once, for the data report and for a reward's `check`."""
-        rollouts = map(self.rollout, self._counted())
-        if check:
+        prompts = self._counted()
+        while check and (rollouts := list(map(self.rollout, islice(prompts, _CHECKED_ROWS)))):
             check(rollouts)
-        deque(rollouts, maxlen=0)
+        deque(prompts, maxlen=0)
         self.report.check(self._data.max_dropped)
 
     def _counted(self) -> Iterator[PromptRow]:

@@ -77,7 +77,8 @@ def test_every_row_is_written_in_order_with_its_fields_and_scores(recipe, comman
     assert metrics["reward_interval"] == pytest.approx([fmean(means) - reach, fmean(means) + reach])
     assert metrics["best_reward"] == pytest.approx(fmean(max(own["scores"]) for own in found if own["scores"]))
     assert "Reward of the best of 4" in Path("run/report.html").read_text()
-    assert "only generated answers" in command("compare", "run", "run")[2]
+    trimtab.run(recipe | {"output": "again"})
+    assert "only generated answers" in command("compare", "run", "again")[2]
 
 
 def test_best_of_n_is_the_mean_over_all_subsets():
@@ -160,7 +161,13 @@ def test_a_server_gets_the_settings_and_its_failures_are_accounted_for(recipe, s
     metrics = trimtab.run(recipe).metrics
     assert len(server.bodies) == 24 + 2  # Only the failed row was asked again.
     messages = [turn("system", "Be brief."), turn("user", ROWS[0]["question"])]
-    assert server.bodies[0] == dict(model="big", messages=messages, max_tokens=256, temperature=0.5, top_p=0.9)
+    assert server.bodies[0] == {
+        "model": "big",
+        "messages": messages,
+        "max_tokens": 256,
+        "temperature": 0.5,
+        "top_p": 0.9,
+    }
     tea, rain, *_ = written()
     assert (tea["candidates"], tea["generated"]["finish_reasons"]) == (["No 1", "No 2"], ["length"] * 2)
     assert (rain["candidates"], rain["scores"], metrics["failed_rows"][0]["line"]) == ([None] * 2, [None] * 2, 2)

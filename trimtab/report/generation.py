@@ -52,7 +52,7 @@ def generation_report(run: Run) -> ReportBody:
 
 
 def _sample(row: Mapping[str, Any]) -> Sample:
-    details, sides = row[DETAILS], {}
+    details, sides = row[DETAILS], dict[str, tuple[str, str]]()
     scores = row.get("scores") or [None] * len(row["candidates"])
     for at in sorted(range(len(scores)), key=lambda at: (scores[at] is None, -(scores[at] or 0))):
         heading = f"Candidate {at + 1}" + ("" if scores[at] is None else f", score {scores[at]:.3g}")

@@ -59,7 +59,7 @@ def is_generated(fields: Any, columns: Columns) -> bool:
     if DETAILS in named_in(columns.get("ignore", [])) or not (isinstance(fields, dict) and "candidates" in fields):
         return False
     try:
-        return {"format_version", FINISH_REASONS} <= structure(fields, DETAILS, dict).keys()
+        return {"format_version", FINISH_REASONS} <= set(structure(fields, DETAILS, dict))
     except RowError:
         return False
 

@@ -34,15 +34,20 @@ def _is_conversation(answer: Any) -> bool:
     return False
 
 
+def _without_placeholder(example: Example) -> Example:
+    none: Any = ()
+    return replace(example, answers=none)
+
+
 def _given_prompt(row: Fields) -> Example:
     """Some data sets repeat the prompt inside the answer, where it also has its system prompt."""
     if name := next((name for name in _ANSWERS if _is_conversation(row.get(name))), None):
         return _CONVERT["prompt and completion"]({**row, "completion": row[name]})
-    return replace(_CONVERT["prompts alone"](row), answers=())
+    return _without_placeholder(_CONVERT["prompts alone"](row))
 
 
 def _instruction(row: Fields) -> Example:
-    return replace(_CONVERT["instructions alone"](row), answers=())
+    return _without_placeholder(_CONVERT["instructions alone"](row))
 
 
 _TAKES = (*_ANSWERS, "rejected")
