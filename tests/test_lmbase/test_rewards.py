@@ -221,6 +221,15 @@ def test_a_built_in_metric_compares_with_the_rows_answer(setting, answers, repli
     assert totals(setting, *(rollout(r, expected=a) for r, a in zip(replies, answers, strict=True))) == scores
 
 
+def test_labels_are_inferred_from_all_the_rows_that_were_checked():
+    reward, rows = Reward("label"), [rollout("bad, not good", expected="good"), rollout("bad", expected="bad")]
+    reward.check(rows[:1])
+    with pytest.raises(InputError, match="needs 2 to"):
+        reward.scores(rows[:1])
+    reward.check(rows[1:])
+    assert reward.scores(rows).totals == [0, 1]
+
+
 def test_a_list_of_targets_has_several_right_answers():
     assert totals("exact", rollout("NYC", expected='["New York", "NYC"]', target=["New York", "NYC"])) == [1]
 
