@@ -35,17 +35,22 @@ class MetricReward:
             self._decimal_marks = numerals.decimal_marks(sorted(self._answers))
         if self._kind.has_labels and not self._labels and self._answers:
             labels = sorted({answers.fold(answer): answer for answer in sorted(self._answers)}.values())
-            if not 2 <= len(labels) <= MAX_LABELS:
-                raise InputError(
-                    f"The reward `{self.name}` needs 2 to {MAX_LABELS:,} labels, and the rows have "
-                    f"{len(labels):,} distinct answers. List them as in `{{metric: label, labels: [good, bad]}}`."
-                )
+            self._require_labels(len(labels), at_least=1)  # The rows may be checked in several parts.
             self.metric = self._kind(labels)
         for row in rows:
             self._case(row)
 
     def scores(self, rollouts: Sequence[Rollout], cache: Path | None = None, **trl_arguments: Any) -> list[Scored]:
+        if self._kind.has_labels:
+            self._require_labels(len(self.metric.labels), at_least=2)
         return [Scored(self.metric.grade(self._case(r), Reply(r.reply)).score) for r in rollouts]
+
+    def _require_labels(self, count: int, *, at_least: int) -> None:
+        if not at_least <= count <= MAX_LABELS:
+            raise InputError(
+                f"The reward `{self.name}` needs 2 to {MAX_LABELS:,} labels, and the rows have {count:,} distinct "
+                "answers. List them as in `{metric: label, labels: [good, bad]}`."
+            )
 
     def _written(self, row: Rollout) -> list[str]:
         """A field that holds a list has several right answers, unless the metric compares JSON."""

@@ -1,16 +1,15 @@
 """Running a model on a task's rows under given prompts, and grading its replies."""
 
-import math
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from lmbase.chat.calls import Caller
-from lmbase.chat.requests import Reply, Request
+from lmbase.chat.requests import Request
 from lmbase.data.messages import Turns, turn
 from lmbase.progress import Progress
 from lmbase.tasks import judging, slots
-from lmbase.tasks.metrics import Case, Grade
+from lmbase.tasks.metrics import Case, Grade, failed_grade
 from lmbase.tasks.task import Task
 
 
@@ -50,10 +49,12 @@ class Grader:
         rows = [(trial, case) for trial in new for case in trial.cases]
         requests = [request for trial in new for request in trial.requests()]
         replies = self.base.ask(requests, partial(self._progress, stage))
-        grades = [
-            _failed(case, reply) if reply.failure else trial.task.metric.grade(case, reply)
-            for (trial, case), reply in zip(rows, replies, strict=True)
-        ]
+        grades = [failed_grade(case, reply) for (_, case), reply in zip(rows, replies, strict=True)]
+        for task in dict.fromkeys(trial.task for trial in new):
+            own = [at for at, (trial, _) in enumerate(rows) if trial.task is task and not replies[at].failure]
+            answered = [(rows[at][1], requests[at].messages, replies[at]) for at in own]
+            for at, grade in zip(own, task.metric.grade_all(answered), strict=True):
+                grades[at] = grade
         judged = [index for index, (trial, _) in enumerate(rows) if trial.task.rubric and grades[index].answer]
         if judged:
             assert self._judge is not None
@@ -62,7 +63,7 @@ class Grader:
             for index, score in zip(judged, scores, strict=True):
                 grade = grades[index]
                 if isinstance(score, str):
-                    grades[index] = _failed(grade.case, grade.reply._replace(failure=score))
+                    grades[index] = failed_grade(grade.case, grade.reply._replace(failure=score))
                 else:
                     grades[index] = grade._replace(score=score)
         self._answered.update(id(grade.case) for grade in grades if not grade.reply.failure)
@@ -99,10 +100,6 @@ def _to_grade(task: Task, grade: Grade) -> judging.ToGrade:
     """The judge sees the task's original prompt, because a tuned prompt could contain text that sways it."""
     request = slots.fill(task.prompts[0], grade.case.slots)
     return judging.ToGrade(task.rubric or "", request, next(iter(grade.case.targets), None), grade.reply.spoken)
-
-
-def _failed(case: Case, reply: Reply) -> Grade:
-    return Grade(case, reply, None, math.nan)
 
 
 def _key(trial: Trial, case: Case) -> tuple[Task, str, str, int]:

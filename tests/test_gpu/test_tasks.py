@@ -29,6 +29,15 @@ def test_an_evaluation_agrees_with_the_run_and_the_two_compare(recipe, command):
     assert (status, json.loads(out)["rows"]) == (0, 3), err
 
 
+def test_generated_candidates_are_seeded_and_can_be_trained_on(recipe):
+    sampling = {"task": "generate", "model": recipe["model"], "data": {"prompts": recipe["data"]["train"]}}
+    sampling |= {"generation": {"n": 3, "max_new_tokens": 4, "top_p": 0.9}}
+    first, again = (trimtab.run(sampling | {"output": name}).path / "generations.jsonl" for name in "ab")
+    assert first.read_bytes() == again.read_bytes()
+    assert all(len(set(json.loads(line)["candidates"])) > 1 for line in first.read_bytes().splitlines())
+    assert trimtab.run(recipe, {"task": "sft", "data.train": str(first)}).metrics["train"]["rows"] == 9
+
+
 @pytest.mark.parametrize("judge", ["reward model", "language model"])
 def test_a_local_judge_gives_a_win_rate(recipe, model_folder, judge):
     config = transformers.AutoConfig.from_pretrained(model_folder, num_labels=1)
@@ -38,6 +47,18 @@ def test_a_local_judge_gives_a_win_rate(recipe, model_folder, judge):
     judging = {"judge": {"model": "reward" if judge == "reward model" else str(model_folder)}}
     look = {"task": "evaluate", "model": "run", "samples": {"draws": 0, "max_new_tokens": 4}, "output": "look"}
     assert 0 <= trimtab.run(look | judging).metrics["eval"]["win_rate"] <= 1
+
+
+def test_a_classifier_and_a_local_judge_give_a_reward(recipe, model_folder):
+    config = transformers.AutoConfig.from_pretrained(model_folder, id2label={0: "bad", 1: "good"}, pad_token_id=0)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained("classifier")
+    tiny.make_tokenizer().save_pretrained("classifier")
+    # The probabilities of the two labels add up to 1.
+    reward = [{"classifier": "classifier", "label": label} for label in ("bad", "good")]
+    reward.append({"judge": str(model_folder), "rubric": "Is kind.", "weight": 0})
+    look = {"task": "evaluate", "model": model_folder, "data": {"eval": recipe["data"]["eval"]}, "output": "look"}
+    found = trimtab.run(look | {"samples": {"draws": 0, "max_new_tokens": 4}, "reward": reward}).metrics["eval"]
+    assert found["reward"] == pytest.approx(1, abs=1e-5)
 
 
 @pytest.mark.parametrize(

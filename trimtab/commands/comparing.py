@@ -94,6 +94,10 @@ def _results(run: Run) -> Results:
         raise InputError(
             f"{run.path} is an attribution run, which has no rows to pair. Its own report compares methods."
         )
+    if run.task == "generate":
+        raise InputError(
+            f"{run.path} only generated answers. Run `task: evaluate` on each model, and compare those."
+        )
     if run.task in ("pipeline", "sweep"):
         raise InputError(f"{run.path} is a {run.task}. Compare the runs that are inside it.")
     if not (results := read_lines(run, ROW_RESULTS)):
