@@ -5,7 +5,8 @@
 A small model continues the openings of reviews, such as "The food was". The true reward is a sentiment
 classifier's probability of "positive". The feedback sees that reward plus Gumbel noise, so every two candidates
 are ranked by the Bradley-Terry model. For one seed, all methods get the same candidates and the same noise.
-Finished curves are kept in `--output`.
+In the `online` suite, each step samples from the policy instead, and sees the true reward. Its betas are the best
+of the `online-pilot` suite, on a seed of its own. Finished curves are kept in `--output`.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import json
 import random
 import re
 import tempfile
-from functools import cache
+from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
 
@@ -24,11 +25,17 @@ from scipy.interpolate import PchipInterpolator
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 from transformers.pytorch_utils import Conv1D
 
+from align.objectives.groups import Group, answer_to
 from align.objectives.table import OBJECTIVES
+from align.online.trainer import OnlineTrainer
 from align.training.setup import TrainingSetup
+from lmbase.data.messages import Text
+from lmbase.data.records import Record
 from lmbase.data.rows import LABELLED, PREFERENCES, Answer, Row, Tokens
 from lmbase.generation import Sampler
 from lmbase.models.hub import locate_model
+from lmbase.rewards.reward import Reward
+from lmbase.rewards.rollouts import Rollout
 from lmbase.scoring.divergence import predictions
 from lmbase.scoring.sampling import GenerationRequest
 from lmbase.scoring.scorer import Scorer
@@ -38,9 +45,9 @@ MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased
 OPENING = re.compile(r"(?:[A-Za-z']+ ){1,4}?(?:was|is|were|are)\b")  # such as "The food was"
 ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 4, 4, 8, 128
 NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
-LEARNING_RATE, MAX_STEPS, STEPS_APART = 3e-4, 60, 12
+LEARNING_RATE, MAX_STEPS, ONLINE_STEPS, STEPS_APART = 3e-4, 60, 120, 12
 COMPARED_KLS = (0.5, 1, 2)  # Training stops when it has passed the last.
-METHODS = {
+OFFLINE = {
     "SBA, lam -0.5": ("bpo", {}),
     "All pairs, hard labels": ("bpo", {"pairs": "all", "score_temperature": 0.0}),
     "All pairs, soft labels": ("bpo", {"pairs": "all"}),
@@ -49,7 +56,12 @@ METHODS = {
     "SBA, lam 1": ("bpo", {"lam": 1.0}),
     "KTO": ("kto", {}),
 }
-BASELINE = next(iter(METHODS))  # best against worst, with the default loss
+# BPO's score temperature is half the rewards' deviation, so its beta regularizes half as much as GRPO's.
+PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for beta in (0.025, 0.05, 0.1, 0.2)}
+PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.05, 0.1, 0.2, 0.4)}
+ONLINE = {name: PILOT[name] for name in ("GRPO, beta 0.1", "Online BPO, beta 0.2")}
+ONLINE |= {"GRPO, no KL term": ("online", {"method": "grpo", "beta": 0.0})}
+SUITES = {"offline": OFFLINE, "online": ONLINE, "online-pilot": PILOT}  # Each one's first method is its baseline.
 
 
 def set_up(task, loss, seed, scratch):
@@ -57,6 +69,9 @@ def set_up(task, loss, seed, scratch):
     train = {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "save_strategy": "no"}
     recipe = {"task": task, "model": MODEL, "loss": loss, "seed": seed, "output": scratch, "lora": {"r": 16}}
     recipe |= {"data": {"train": "unused"}, "train": train | {"per_device_train_batch_size": batch}}
+    if task == "online":
+        recipe |= {"reward": "exact", "generation": {"n": CANDIDATES, "max_new_tokens": ANSWER_TOKENS}}
+        recipe["train"]["max_steps"] = ONLINE_STEPS
     return TrainingSetup(OBJECTIVES[task].recipe_class.model_validate(recipe), locate_model(MODEL))
 
 
@@ -123,11 +138,33 @@ class Experiment:
         prompts = [np.array(setup.template.tokenizer.encode(text), np.int32) for text in chosen]
         self.template, self.test_prompts = setup.template, prompts[:TEST_PROMPTS]
         self.reference = Scorer(setup.load([Row.of(0, [Tokens(prompts[0], prompts[0] > 0)])]))
-        repeated = [prompt for prompt in prompts[TEST_PROMPTS:] for _ in range(CANDIDATES)]
-        self.candidates, rewards = sample(Sampler(self.reference, self.template), repeated, [seed, 0])
-        noise = np.random.default_rng([seed, 1]).gumbel(0, NOISE, len(rewards))
-        self.scores = (rewards + noise).reshape(count, CANDIDATES)
-        self.start = self.measure(self.reference)
+        self.train_prompts, self.start = prompts[TEST_PROMPTS:], self.measure(self.reference)
+
+    @cached_property
+    def rated_candidates(self):
+        repeated = [prompt for prompt in self.train_prompts for _ in range(CANDIDATES)]
+        candidates, rewards = sample(Sampler(self.reference, self.template), repeated, [self.seed, 0])
+        noise = np.random.default_rng([self.seed, 1]).gumbel(0, NOISE, len(rewards))
+        return candidates, (rewards + noise).reshape(-1, CANDIDATES)
+
+    def offline_trainer(self, setup):
+        rows = feedback(setup.objective.data_kind, *self.rated_candidates)
+        setup.fit_to(rows)
+        return setup.trainer(setup.load(rows), rows)
+
+    def online_trainer(self, setup):
+        decode = partial(self.template.tokenizer.decode, skip_special_tokens=True)
+
+        def positive(completions, completion_ids, opening):
+            return rewards_of([decode(a + b) for a, b in zip(opening, completion_ids, strict=True)]).tolist()
+
+        def group(ids):
+            rollout = Rollout(Record(0, {"opening": ids.tolist()}), Text(decode(ids), ("?",)), None, "")
+            return Group(0, (answer_to(ids, [0]),), rollout=rollout, targets=np.zeros(1))
+
+        own = {"reward": Reward(positive), "sampling": setup.recipe.generation, "template": self.template}
+        rows = list(map(group, self.train_prompts))
+        return setup.trainer(setup.load(rows), rows, None, partial(OnlineTrainer, cache=None, **own))
 
     def measure(self, scorer):
         """KL per answer and entropy per token are exact at each position of the samples."""
@@ -145,9 +182,7 @@ class Experiment:
 
     def curve(self, task, loss):
         setup, points, experiment = set_up(task, loss, self.seed, self.scratch), [self.start], self
-        rows = feedback(setup.objective.data_kind, self.candidates, self.scores)
-        setup.fit_to(rows)
-        trainer = setup.trainer(setup.load(rows), rows)
+        trainer = (self.online_trainer if task == "online" else self.offline_trainer)(setup)
 
         class Measuring(TrainerCallback):
             def on_step_end(self, args, state, control, **kwargs):
@@ -173,17 +208,18 @@ def with_interval(values):
 
 def show(curves):
     """Means over the seeds, and the paired difference from the baseline with its 95% interval."""
+    baseline = next(iter(curves))
     for name in ("reward", "entropy"):
         found = {
             method: np.array([[at_kl(points, name, kl) for kl in COMPARED_KLS] for points in own])
             for method, own in curves.items()
         }
-        start = np.mean([points[0][name] for points in curves[BASELINE]])
+        start = np.mean([points[0][name] for points in curves[baseline]])
         print(
-            f"\n{name} (at first {start:.3f}) at KL {COMPARED_KLS}, then minus {BASELINE} at each, and on average"
+            f"\n{name} (at first {start:.3f}) at KL {COMPARED_KLS}, then minus {baseline} at each, and on average"
         )
         for method, values in found.items():
-            gaps = values - found[BASELINE]
+            gaps = values - found[baseline]
             cells = [*(f"{mean:.3f}" for mean in values.mean(0)), *map(with_interval, [*gaps.T, gaps.mean(1)])]
             print(f"{method:<24}", *cells, sep=" | ")
 
@@ -211,8 +247,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("reviews", type=Path, nargs="+", help="JSONL with a review in `input`")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--beta", type=float, default=0.1)
-    parser.add_argument("--only", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--beta", type=float, default=0.1, help="of the offline methods")
+    parser.add_argument("--suite", choices=SUITES, default="offline")
+    parser.add_argument("--only", nargs="+", help="methods of the suite")
     parser.add_argument("--output", type=Path, default=Path("runs/reward-against-kl"))
     options = parser.parse_args()
 
@@ -220,15 +257,17 @@ def main():
     openings = sorted({found[0] for line in lines if (found := OPENING.match(json.loads(line)["input"]))})
     use_faster_products()
     options.output.mkdir(parents=True, exist_ok=True)
-    curves = {method: [] for method in dict.fromkeys([BASELINE, *options.only])}
+    methods = SUITES[options.suite]
+    curves = {method: [] for method in [next(iter(methods)), *(options.only or methods)]}
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             experiment = None
             for method, own in curves.items():
-                if not (path := options.output / f"{method}, beta {options.beta}, seed {seed}.json").exists():
+                name = method + f", beta {options.beta}" * (methods is OFFLINE)
+                if not (path := options.output / f"{name}, seed {seed}.json").exists():
                     experiment = experiment or Experiment(openings, seed, scratch)
-                    task, loss = METHODS[method]
-                    path.write_text(json.dumps(experiment.curve(task, loss | {"beta": options.beta})))
+                    task, loss = methods[method]
+                    path.write_text(json.dumps(experiment.curve(task, {"beta": options.beta} | loss)))
                 own.append(json.loads(path.read_text()))
                 print(
                     method,

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Self
 
-from lmbase.rewards.config import RewardSetting
 from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, as_section, check_is_prompt
 from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
+from lmbase.rewards.config import RewardSetting
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 
 

@@ -152,7 +152,7 @@ def evaluation_report(run: Run) -> ReportBody:
     ]
     plots = [
         charts.bars("Rates and scores, with 95% intervals", shares, ""),
-        charts.histogram("Reward: model minus reference", _changes(results, "reward"), "Reward"),
+        charts.histogram("Reward: model minus reference", changes_of(results, "reward"), "Reward"),
         _histogram(results),
         charts.histogram(
             "Answer length: model minus reference", changes_of(results, "answer_length"), "Characters"
