@@ -144,22 +144,32 @@ def open_folder(job: Job, record: Mapping[str, Any], lock: ExitStack, *, waits: 
     job.begin()
     relinked = lost_paths(earlier, record) if earlier and state == "resumes" else {}
     moves = whereabouts(earlier).noted(relinked, job.stored_recipe) if earlier else {}
-    folder.record(status="running", **record, **moves, **after_fix(earlier, record), **_environment())
+    fix = after_fix(earlier, record, keeps_scores=state == "resumes")
+    folder.record(status="running", **record, **moves, **fix, **_environment())
     folder.write(RECIPE, yaml_text.dump(job.stored_recipe))
     return folder
 
 
-def after_fix(earlier: Run | None, record: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of `run.json` for a run that goes on after a failure of the user's code stopped it."""
+def after_fix(earlier: Run | None, record: Mapping[str, Any], *, keeps_scores: bool) -> dict[str, Any]:
+    """The entries of `run.json` for a run that goes on after a failure of the user's code stopped it.
+
+    Without `keeps_scores`, it starts again from its cached replies, so that nothing of the old code remains.
+    """
     if not earlier or not (stored := earlier.record).get("stopped_by_code"):
         return {}
     changes = stored.get("code_changes", [])
     if files := fixed_code(earlier, record):
+        kept = (
+            "the work that it finished with the old. To start again instead, set a new `output`"
+            if keeps_scores
+            else "any cached replies, which it scores again"
+        )
         log.warning(
             f"{' and '.join(files)} changed after it failed. {earlier.path} goes on with the new code, and keeps "
-            "the work that it finished with the old. To start again instead, set a new `output`."
+            f"{kept}."
         )
-        changes = [*changes, {"files": files, "after": stored["stopped_by_code"], "was": stored["code"]}]
+        change = {"files": files, "after": stored["stopped_by_code"], "was": stored["code"]}
+        changes = [*changes, change | {"kept_scores": keeps_scores}]
     return {"stopped_by_code": None} | ({"code_changes": changes} if changes else {})
 
 

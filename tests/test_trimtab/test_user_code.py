@@ -23,6 +23,7 @@ CHECKS = """\
 from pathlib import Path
 
 Path(__file__).with_name("mark").touch()
+print("Loaded")
 
 def short(reply, row):
     return len(reply) <= 4, f"<b>{len(reply)} letters"
@@ -63,6 +64,7 @@ def rewarded(reward="checks.py:surplus", **keys):
 
 def test_a_function_scores_a_task_without_targets_and_its_feedback_is_shown(project, command):
     recipe, said = project(tasks=[TASK]), f"Executing your code in {Path('p/checks.py').absolute()} (short)"
+    assert json.loads(command("check", recipe, "--json")[1])["model"]["notes"] == [said]
     for name in ("check", "run"):
         status, out, err = command(name, recipe)
         assert (status, said in out + err) == (0, True), err

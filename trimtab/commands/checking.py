@@ -1,5 +1,7 @@
 """`trimtab check`: a recipe's rows as a run would see them, and what the run would cost."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,11 @@ from trimtab.workflows.pipeline import Pipeline
 
 def check(recipe: Recipe, shown: int) -> dict[str, Any]:
     """Loads no weights, calls no model and writes only the token cache. `shown` rows are given in full."""
+    with redirect_stdout(sys.stderr):  # What the user's code prints must not get into `--json`.
+        return _checked(recipe, shown)
+
+
+def _checked(recipe: Recipe, shown: int) -> dict[str, Any]:
     job = prepare_job(recipe)
     if isinstance(job, Pipeline):
         stages = {stage.name: _findings(stage.job, shown, stage.state) for stage in job.plan()}

@@ -32,6 +32,7 @@ def report_of(run: Run) -> str:
     fixes = [
         f"{' and '.join(change['files'])} changed after it failed in this run. Earlier work used the old code."
         for change in record.get("code_changes", ())
+        if change["kept_scores"]
     ]
     subtitle = f"{run.task} · {model['name'] if isinstance(model, dict) else model}"
     return page(run.path.resolve().name, subtitle, body.tiles, [*body.verdicts, *fixes], sections)

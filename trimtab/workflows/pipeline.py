@@ -166,7 +166,7 @@ def _relink(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def _accept_fix(path: Path, record: Mapping[str, Any]) -> None:
-    if entries := after_fix(Run(path), record):
+    if entries := after_fix(Run(path), record, keeps_scores=True):
         with writing(path) as folder:
             folder.reload()
             folder.record(**entries, code=record["code"])
