@@ -4,7 +4,7 @@
     python -m benchmarks.online_speed sql TRAIN.jsonl --steps 4
     python -m benchmarks.online_speed sql TRAIN.jsonl --test TEST.jsonl --steps 30 --only trimtab-bpo trimtab-grpo
 
-A step has 4 prompts with 8 samples each, and all contenders get the prompts in the same order. Each runs in a fresh
+A step has 4 prompts with 8 samples each, and all contenders get them in the same order. Each runs in a fresh
 process. With `--test`, Trimtab also measures its held-out reward, which is not on the clock.
 """
 
