@@ -184,6 +184,13 @@ def test_a_sweep_goes_on_after_a_fix_and_refuses_an_edit_between_trials(project,
     assert "checks.py changed after it failed" in run.report_path.read_text()
 
 
+def test_a_sweep_does_not_rank_different_rewards_by_their_values(project):
+    project(**rewarded({"function": "checks.py:surplus"}))
+    sweep = {"task": "sweep", "recipe": "p/r.yaml", "space": {"reward.weight": [1, 2]}, "maximize": "eval.reward"}
+    with pytest.raises(InputError, match=r"different scale for each value of `reward\.weight`"):
+        trimtab.run(sweep | {"output": "sweep"})
+
+
 def test_a_pipeline_keeps_its_finished_stages_after_a_fix_but_not_after_another_change(project, server):
     Path("p/checks.py").write_text(BUGGY)
     stages = {"first": Path(project("a", tasks=[TASK])).name, "second": "b.yaml"}

@@ -1,5 +1,7 @@
 """The metrics that a sweep optimizes or limits. Each is a dotted key of a trial's `metrics.json`."""
 
+from itertools import product
+
 from align.config import TrainingRecipe
 from align.objectives.table import OBJECTIVES
 from lmbase.errors import InputError, suggest
@@ -18,6 +20,12 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
     if goal and goal.better == (-1 if sweep.maximize else 1):
         other = "minimize" if sweep.maximize else "maximize"
         raise InputError(f"This sweep would search for the worst `{sweep.goal}`. Did you mean `{other}`?")
+    for key, name in product(sweep.space, sweep.metrics):
+        if key.partition(".")[0] == name.rpartition(".")[2] == "reward":
+            raise InputError(
+                f"`{name}` has a different scale for each value of `{key}`, so it cannot compare the trials. Run "
+                "each value by itself, evaluate each run with the same `reward`, and compare those evaluations."
+            )
     if not isinstance(trial, TrainingRecipe):
         return
     if "train.num_train_epochs" in sweep.space and trial.train.max_steps:
