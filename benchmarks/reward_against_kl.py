@@ -17,6 +17,7 @@ import tempfile
 from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -45,8 +46,7 @@ MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased
 OPENING = re.compile(r"(?:[A-Za-z']+ ){1,4}?(?:was|is|were|are)\b")  # such as "The food was"
 ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 4, 4, 8, 128
 NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
-LEARNING_RATE, MAX_STEPS, ONLINE_STEPS, STEPS_APART = 3e-4, 60, 120, 12
-COMPARED_KLS = (0.5, 1, 2)  # Training stops when it has passed the last.
+MAX_STEPS, STEPS_APART = 60, 12
 OFFLINE = {
     "SBA, lam -0.5": ("bpo", {}),
     "All pairs, hard labels": ("bpo", {"pairs": "all", "score_temperature": 0.0}),
@@ -61,17 +61,29 @@ PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for 
 PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.05, 0.1, 0.2, 0.4)}
 ONLINE = {name: PILOT[name] for name in ("GRPO, beta 0.1", "Online BPO, beta 0.2")}
 ONLINE |= {"GRPO, no KL term": ("online", {"method": "grpo", "beta": 0.0})}
-SUITES = {"offline": OFFLINE, "online": ONLINE, "online-pilot": PILOT}  # Each one's first method is its baseline.
 
 
-def set_up(task, loss, seed, scratch):
+class Suite(NamedTuple):
+    methods: dict  # The first is the baseline.
+    kls: tuple  # at which they are compared. Training stops when it has passed the last.
+    train: dict
+
+
+_ONLINE = (1, 2, 4), {"learning_rate": 1.5e-4, "max_steps": 96}  # Without noise, the KL grows faster.
+SUITES = {
+    "offline": Suite(OFFLINE, (0.5, 1, 2), {"learning_rate": 3e-4}),
+    "online": Suite(ONLINE, *_ONLINE),
+    "online-pilot": Suite(PILOT, *_ONLINE),
+}
+
+
+def set_up(task, loss, seed, scratch, **train):
     batch = PROMPTS_PER_STEP * (CANDIDATES if task == "kto" else 1)
-    train = {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "save_strategy": "no"}
+    train |= {"lr_scheduler_type": "constant", "save_strategy": "no"}
     recipe = {"task": task, "model": MODEL, "loss": loss, "seed": seed, "output": scratch, "lora": {"r": 16}}
     recipe |= {"data": {"train": "unused"}, "train": train | {"per_device_train_batch_size": batch}}
     if task == "online":
         recipe |= {"reward": "exact", "generation": {"n": CANDIDATES, "max_new_tokens": ANSWER_TOKENS}}
-        recipe["train"]["max_steps"] = ONLINE_STEPS
     return TrainingSetup(OBJECTIVES[task].recipe_class.model_validate(recipe), locate_model(MODEL))
 
 
@@ -180,15 +192,15 @@ class Experiment:
         kl, entropy = torch.cat(kls).sum().item() / len(rows), torch.cat(entropies).mean().item()
         return {"kl": max(kl, 0), "reward": rewards.mean().item(), "entropy": entropy}
 
-    def curve(self, task, loss):
-        setup, points, experiment = set_up(task, loss, self.seed, self.scratch), [self.start], self
+    def curve(self, task, loss, suite):
+        setup, points, experiment = set_up(task, loss, self.seed, self.scratch, **suite.train), [self.start], self
         trainer = (self.online_trainer if task == "online" else self.offline_trainer)(setup)
 
         class Measuring(TrainerCallback):
             def on_step_end(self, args, state, control, **kwargs):
                 if state.global_step % STEPS_APART == 0:
                     points.append(experiment.measure(trainer.scorer))
-                    control.should_training_stop = points[-1]["kl"] >= COMPARED_KLS[-1]
+                    control.should_training_stop = points[-1]["kl"] >= suite.kls[-1]
 
         trainer.add_callback(Measuring())
         trainer.train()
@@ -206,28 +218,26 @@ def with_interval(values):
     return f"{np.mean(values):+.3f} ± {reach:.3f}"
 
 
-def show(curves):
+def show(curves, kls):
     """Means over the seeds, and the paired difference from the baseline with its 95% interval."""
     baseline = next(iter(curves))
     for name in ("reward", "entropy"):
         found = {
-            method: np.array([[at_kl(points, name, kl) for kl in COMPARED_KLS] for points in own])
+            method: np.array([[at_kl(points, name, kl) for kl in kls] for points in own])
             for method, own in curves.items()
         }
         start = np.mean([points[0][name] for points in curves[baseline]])
-        print(
-            f"\n{name} (at first {start:.3f}) at KL {COMPARED_KLS}, then minus {baseline} at each, and on average"
-        )
+        print(f"\n{name} (at first {start:.3f}) at KL {kls}, then minus {baseline} at each, and on average")
         for method, values in found.items():
             gaps = values - found[baseline]
             cells = [*(f"{mean:.3f}" for mean in values.mean(0)), *map(with_interval, [*gaps.T, gaps.mean(1)])]
             print(f"{method:<24}", *cells, sep=" | ")
 
 
-def plot(curves, path):
+def plot(curves, kls, path):
     from matplotlib.figure import Figure
 
-    grid = np.linspace(1e-4, COMPARED_KLS[-1], 200)
+    grid = np.linspace(1e-4, kls[-1], 200)
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, name, label in zip(
         figure.subplots(1, 2), ("reward", "entropy"), ("True reward", "Entropy per token"), strict=True
@@ -257,7 +267,7 @@ def main():
     openings = sorted({found[0] for line in lines if (found := OPENING.match(json.loads(line)["input"]))})
     use_faster_products()
     options.output.mkdir(parents=True, exist_ok=True)
-    methods = SUITES[options.suite]
+    methods, *_ = suite = SUITES[options.suite]
     curves = {method: [] for method in [next(iter(methods)), *(options.only or methods)]}
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as scratch:
@@ -267,7 +277,7 @@ def main():
                 if not (path := options.output / f"{name}, seed {seed}.json").exists():
                     experiment = experiment or Experiment(openings, seed, scratch)
                     task, loss = methods[method]
-                    path.write_text(json.dumps(experiment.curve(task, {"beta": options.beta} | loss)))
+                    path.write_text(json.dumps(experiment.curve(task, {"beta": options.beta} | loss, suite)))
                 own.append(json.loads(path.read_text()))
                 print(
                     method,
@@ -276,8 +286,8 @@ def main():
                     sep=", ",
                     flush=True,
                 )
-    show(curves)
-    plot(curves, options.output / "reward-against-kl.png")
+    show(curves, suite.kls)
+    plot(curves, suite.kls, options.output / f"{options.suite}.png")
 
 
 if __name__ == "__main__":

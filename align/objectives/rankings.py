@@ -36,7 +36,7 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
     pairs, weights, hard_weights, start = [], [], [], 0
     for row in rows:
         ranks = np.array(row.ranks)
-        labels = is_better = ranks[:, None] < ranks
+        labels = (is_better := ranks[:, None] < ranks).astype(np.float64)
         if temperature and row.answers[0].score is not None:
             labels = pair_labels(np.array([answer.score for answer in row.answers], np.float64), temperature)
         compared = labels.nonzero()
@@ -50,7 +50,7 @@ def comparisons(rows: Sequence[Row], temperature: float | None) -> Comparisons:
 
 def pair_labels(scores: NDArray[np.float64], temperature: float) -> NDArray[np.float64]:
     """[answers, answers]: the soft label p_ij, and 0 where i is j."""
-    labels = (1 + np.tanh((scores[:, None] - scores) / temperature / 2)) / 2  # a sigmoid
+    labels: NDArray[np.float64] = (1 + np.tanh((scores[:, None] - scores) / temperature / 2)) / 2  # a sigmoid
     np.fill_diagonal(labels, 0)
     return labels
 

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from align.objectives.groups import Group
 from align.online import symptoms
@@ -12,7 +13,7 @@ from align.online.sampling import Rewarded
 from align.online.trainer import OnlineTrainer
 from lmbase.data.records import Record, place_of
 from lmbase.data.rendering import question_of
-from lmbase.data.rows import PROMPTS, sequences_of
+from lmbase.data.rows import PROMPTS, Tokens, sequences_of
 from lmbase.metrics import intervals, per_example
 from lmbase.progress import Progress
 
@@ -65,7 +66,7 @@ class HeldOutRewards:
         scorer, reference = self._trainer.scorer, self._trainer.reference
         assert reference
         groups = [own.in_group(prompt, own.rewards) for prompt, own in zip(self._prompts, sampled, strict=True)]
-        singles, theirs = [single for group in groups for single in group.one_by_one()], {}
+        singles, theirs = [single for group in groups for single in group.one_by_one()], dict[Tokens, Tensor]()
         with self._trainer.tempered():
             ours = dict(zip(sequences_of(singles), scorer.logps(singles, describe=True), strict=True))
             for batch, logps in scorer.in_batches(singles if is_trained else [], reference.compute):

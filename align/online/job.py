@@ -51,8 +51,8 @@ class OnlineJob(TrainingJob):
             raise InputError("`generation.eval_n` has no effect, because no rows are held out. Remove it.")
 
     def _trainer(self, rows: Sequence[Row], folder: RunWriter) -> PackedTrainer:
-        own = {"reward": self._reward, "sampling": self.recipe.generation, "template": self.template}
-        kind = partial(OnlineTrainer, cache=folder.path, **own)
+        sampling, template = self.recipe.generation, self.template
+        kind = partial(OnlineTrainer, reward=self._reward, sampling=sampling, template=template, cache=folder.path)
         trainer = self.setup.trainer(self.setup.load(rows), rows, self.data.eval, kind)
         assert isinstance(trainer, OnlineTrainer)
         trainer.add_callback(_SampleWatcher(trainer, folder))

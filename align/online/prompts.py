@@ -31,8 +31,7 @@ class PromptTable(CachedTable):
 
     def _rollout(self, number: int) -> Rollout:
         record = self.record(number)
-        example = self._renderer.as_rendered(self._schema.example(record))
-        return Rollout(record, example, self._schema.expected(record), "")
+        return Rollout(record, self._schema.example(record), self._schema.expected(record), "")
 
     def row(self, number: int, piece: int | None = None) -> Group:
         row, rollout, count = super().row(number), self._rollout(number), self._sampling.n

@@ -35,7 +35,7 @@ class RewardedSampler(NamedTuple):
     reward: Reward
     max_new_tokens: int
     cache: Path | None  # for a judge's replies
-    trainer_state: Callable[[], Any]  # which TRL gives its reward functions
+    trl_arguments: Callable[[], dict[str, Any]]  # what TRL gives its reward functions besides the rows
 
     def __call__(
         self, prompts: Sequence[Group], n: int, temperature: float, seed: Sequence[int]
@@ -54,12 +54,13 @@ class RewardedSampler(NamedTuple):
         with cached_quantized_weights(self.sampler.scorer.model):
             found = dict(self.sampler.as_completed(requests, self.max_new_tokens, temperature))
         completions = [found[at] for at in range(len(asked))]
+        decode = partial(self.sampler.template.tokenizer.decode, skip_special_tokens=True)
         rollouts = [
-            prompt.rollout._replace(reply=own.text, ids=own.ids + own.stop)
+            prompt.rollout._replace(reply=own.text, ids=own.ids + own.stop, unstripped=decode(own.ids))
             for (prompt, _), own in zip(asked, completions, strict=True)
         ]
         cache = self.cache if processes.is_first() else None
-        totals, parts, _ = self.reward.scores(rollouts, cache=cache, trainer_state=self.trainer_state())
+        totals, parts, _ = self.reward.scores(rollouts, cache=cache, **self.trl_arguments())
         rewards, *of_parts = np.array([totals, *parts.values()], np.float64).reshape(-1, *seeds.shape)
         remaining = iter(completions)
         return [

@@ -19,6 +19,7 @@ from align.objectives.groups import Group
 from align.objectives.online import GroupSampling, Online
 from align.online.sampling import Rewarded, RewardedSampler
 from align.online.symptoms import statistics_of
+from align.training.accumulator import MetricAccumulator
 from align.training.trainer import Batch, PackedTrainer
 from lmbase.data.rows import Row
 from lmbase.data.templates import Template
@@ -53,10 +54,15 @@ class OnlineTrainer(PackedTrainer):
 
     @cached_property
     def sample(self) -> RewardedSampler:
+        def trl_arguments() -> dict[str, Any]:
+            return {"trainer_state": self.state, "log_metric": lambda name, value: self._log_values({name: value})}
+
         sampler = Sampler(self.scorer, self._template)
-        return RewardedSampler(
-            sampler, self._reward, self.sampling.max_new_tokens, self._cache, lambda: self.state
-        )
+        return RewardedSampler(sampler, self._reward, self.sampling.max_new_tokens, self._cache, trl_arguments)
+
+    def _log_values(self, values: dict[str, float]) -> None:
+        tensor = to_device(list(map(float, values.values())), self.args.device, torch.float32)
+        self._accumulator.add(dict(zip(values, tensor, strict=True)))
 
     def tempered(self) -> AbstractContextManager[None]:
         """The policy that trains is the one that is sampled from, and the reference has the same temperature."""
@@ -85,8 +91,7 @@ class OnlineTrainer(PackedTrainer):
         logged = statistics_of(found)
         if objective.is_pairwise:
             logged["score_temperature"] = objective.temperature(self._saved.values)
-        values = to_device(list(logged.values()), self.args.device, torch.float32)
-        self._accumulator.add(dict(zip(logged, values, strict=True)))
+        self._log_values(logged)
         self.latest = list(zip(prompts, found, strict=True))
         return [own.in_group(prompt, theirs) for (prompt, own), theirs in zip(self.latest, targets, strict=True)]
 
@@ -143,8 +148,10 @@ class OnlineTrainer(PackedTrainer):
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         getattr(self.optimizer, "eval", lambda: None)()
-        sampled, greedy = map(statistics_of, self.answer_held_out(self.eval_dataset))
-        means = sampled | ({"greedy_reward": greedy["reward"]} if "reward" in greedy else {})
+        with patched(self, _accumulator=MetricAccumulator()):
+            sampled, greedy = map(statistics_of, self.answer_held_out(self.eval_dataset))
+            means = self._means() | sampled
+        means |= {"greedy_reward": greedy["reward"]} if "reward" in greedy else {}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         return EvalLoopOutput(
             predictions=None, label_ids=None, metrics=metrics, num_samples=len(self.eval_dataset)

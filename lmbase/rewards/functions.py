@@ -123,7 +123,8 @@ class UserFunction:
         arguments |= {**_OUTSIDE_TRAINING, **trl_arguments}
         arguments["prompts"] = [_copied(r.example.prompt) for r in rollouts]
         arguments["completions"] = [
-            [turn("assistant", r.reply)] if isinstance(r.example, Chat) else r.reply for r in rollouts
+            [turn("assistant", r.reply)] if isinstance(r.example, Chat) else r.unstripped or r.reply
+            for r in rollouts
         ]
         if all(len(r.ids) or not r.reply for r in rollouts):
             arguments["completion_ids"] = [list(map(int, r.ids)) for r in rollouts]

@@ -15,6 +15,7 @@ class Rollout(NamedTuple):
     expected: str | None  # the row's own answer, if it has one
     reply: str
     ids: Sequence[int] = ()  # the reply's tokens, with its stop token. A served model gives none.
+    unstripped: str = ""  # the reply with the space around it, if that is known
 
 
 class Scored(NamedTuple):

@@ -50,7 +50,7 @@ def test_axolotls_and_llama_factorys_keys_name_the_task():
         assert "write `task: bpo` and" in message_of({key: "dpo", "base_model": "org/model"})
 
 
-@pytest.mark.parametrize("name", ["GRPO", "orpo"])
+@pytest.mark.parametrize("name", ["PPO", "orpo"])
 def test_a_method_that_is_not_here_is_not_passed_off_as_another(name):
     assert "Trimtab does not have that" in message_of(BPO | {"task": name})
 

@@ -6,6 +6,7 @@ import torch
 
 import trimtab
 from lmbase.runs import read_lines
+from recipes.checks import one_word
 from tests import tiny
 from tests.test_trimtab.test_processes import weights
 from trimtab import InputError, Run
@@ -93,13 +94,16 @@ def test_a_run_resumed_after_ctrl_c_or_a_failed_reward_equals_an_unbroken_one(re
 def test_the_batch_size_counts_prompts_and_each_step_samples_anew(recipe):
     calls = []
 
-    def noted(prompts, completions, trainer_state, **_):
+    def noted(prompts, completions, trainer_state, log_metric, **_):
+        log_metric("mine", len(calls))
         calls.append((trainer_state.global_step, prompts, completions))
-        return [len(completion[0]["content"]) for completion in completions]
+        return list(map(len, completions))
 
     changes = {"reward": noted, "data.eval_fraction": 0, "data.limit": 4, "train.max_steps": 2}
     changes |= {"train.per_device_train_batch_size": 2, "train.gradient_accumulation_steps": 2}
-    trimtab.run(recipe, changes | {"train.learning_rate": 1e-12})
+    run = trimtab.run(recipe, changes | {"train.learning_rate": 1e-12})
+    assert [entry["mine"] for entry in steps_of(run) if "loss" in entry] == [0, 1]
+    assert any(completion.startswith(" ") for completion in calls[0][2])  # TRL strips nothing.
     assert [(step, len(prompts), len(set(map(str, prompts)))) for step, prompts, _ in calls] == [
         (0, 16, 4),
         (1, 16, 4),
@@ -143,6 +147,13 @@ def test_the_commands_work_on_an_online_run_and_only_run_and_check_execute_its_c
     with pytest.raises(InputError, match="trained on its own samples"):
         trimtab.run({"task": "attribution", "model": "run", "output": "a"})
     assert not Path("executed").exists()
+
+
+def test_the_bundled_recipe_runs_when_made_tiny(model_folder):
+    run = trimtab.run("online", {"model": str(model_folder), "data.limit": 8, "train.max_steps": 1})
+    assert (run.metrics["train"]["rows"], run.metrics["eval"]["rows"]) == (6, 2)
+    replies = ("Negative.", "It is negative", "positive", "positive or negative")
+    assert [one_word(reply, {"target": "negative"}) for reply in replies] == [1, 0.5, 0, 0]
 
 
 def test_a_sweep_maximizes_the_held_out_reward(recipe):

@@ -43,7 +43,7 @@ values = st.one_of(scalars, flat.map(lambda value: [value]), st.dictionaries(nam
 @cache
 def starts():
     """A valid recipe of each task."""
-    named = ("demo", "kto", "prompts", "evaluate")
+    named = ("demo", "kto", "online", "prompts", "evaluate")
     found = {name: load_recipe(name).model_dump(exclude_defaults=True) for name in named}
     stages = load_recipe("repair").stages.values()
     found |= {stage["task"]: stage for stage in stages if stage["task"] in ("attribution", "select")}

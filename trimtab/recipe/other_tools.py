@@ -27,9 +27,10 @@ _LOSSES = {
 }
 _KTO_LOSSES = {"kto": "", "ktopair": "", "apozerounpaired": " and `loss: {loss_type: apo_zero_unpaired}`"}
 _OTHER_LOSSES = ("orpo", "cpo")
-_OTHER_METHODS = ("grpo", "ppo", "rloo", "onlinedpo", "rlhf", "reward", "rm", "prm", "gkd")
+_OTHER_METHODS = ("ppo", "rloo", "reward", "rm", "prm", "gkd")
 _TASKS = {
     "sft": "finetune finetuning supervised instruct train training causallm pt cpt pretrain pretraining",
+    "online": "rl rlhf rlvr onlinebpo onlinedpo",
     "evaluate": "eval evaluation test benchmark",
     "generate": "generation sample sampling inference infer predict batch",
     "prompts": "metaspo systemprompt",
@@ -42,6 +43,8 @@ _KEYS = {
     "model": "base_model model_name_or_path model_name model_id model_path",
     "revision": "model_revision",
     "output": "output_dir",
+    "reward": "reward_funcs reward_func reward_function reward_fn rewards",
+    "generation.eval_n": "num_generations_eval",
     "data.train": "dataset datasets dataset_name dataset_path path train_dataset train_file data_files",
     "data.eval": "eval_dataset test_dataset test_datasets validation validation_file eval_file dataset datasets",
     "data.eval_fraction": "val_set_size val_size test_size",
@@ -134,10 +137,12 @@ def task_hint(name: object, tasks: Collection[str]) -> str:
         return f" Write `task: {meant}`."
     if plain in ("lora", "qlora"):
         return f" Write `task: sft`. {_LORA if plain == 'lora' else _QLORA}."
+    if plain in ("grpo", "dapo"):
+        return " Write `task: online` and `loss: {method: grpo}`."
     if plain in _OTHER_METHODS:
         return (
             " Trimtab does not have that method. It trains on answers (`sft`), on preference pairs and rankings "
-            "(`bpo`), and on answers that are marked good or bad (`kto`)."
+            "(`bpo`), on answers that are marked good or bad (`kto`), and on a reward (`online`)."
         )
     if plain in ("chat", "check", "compare", "explain", "export"):
         return f" That is a command: see `trimtab {plain} --help`."

@@ -43,7 +43,8 @@ def pages() -> dict[str, str]:
 
 def _markdown() -> str:
     text, classes, described = _INTRODUCTION, recipe_classes(), set[type[Section]]()
-    for names in (list(OBJECTIVES), *([name] for name in TASKS)):
+    on_data = [name for name, objective in OBJECTIVES.items() if not objective.samples_answers]
+    for names in (on_data, *([name] for name in [*TASKS, *OBJECTIVES] if name not in on_data)):
         fields = [(key, field, name) for name in names for key, field in keys_of(classes[name])]
         text += "\n## " + _listed(names) + "\n"
         text += _table({key[0]: field for key, field, _ in fields if len(key) == 1})
