@@ -86,7 +86,9 @@ def test_a_new_task_is_swept_and_feeds_a_later_stage(echo):
 
 def test_every_function_that_the_table_names_exists():
     calls = [node for node in ast.walk(ast.parse(Path(tasks.__file__).read_text())) if isinstance(node, ast.Call)]
-    names = [call.args[0].value for call in calls if getattr(call.func, "id", "") == "lazy"]
+    given = (call.args[0] for call in calls if getattr(call.func, "id", "") == "lazy")
+    names = [own.value for own in given if isinstance(own, ast.Constant)]
+    names += [objective.preparation for objective in tasks.OBJECTIVES.values()]
     assert len(names) >= 21
     assert all(callable(resolve_name(name)) for name in names)
 

@@ -7,7 +7,7 @@ from lmbase.errors import InputError, suggest
 
 FOLDER = Path(__file__).resolve().parents[2] / "recipes"
 _LAUNCH = FOLDER / "launch"
-_FUNCTION = re.compile(r"#.*|(?<=[ \[])([\w/-]+\.py:\w+)")  # outside comments
+_BESIDE = re.compile(r"#.*|(?<=[ \[])([\w/-]+\.py:\w+|data/[\w*.-]+)")  # code and data, outside comments
 
 
 def summaries() -> dict[str, str]:
@@ -42,10 +42,7 @@ def path_of(name: str) -> Path:
 def text_of(name: str) -> str:
     """A recipe's text, with the paths of its sample data and code made absolute, so that a copy runs anywhere."""
     text = (FOLDER / name if name in launchers() else path_of(name)).read_text(encoding="utf-8")
-    text = _FUNCTION.sub(lambda found: _quoted(FOLDER / found[1]) if found[1] else found[0], text)
-    for file in (FOLDER / "data").iterdir():
-        text = text.replace(f" data/{file.name}", f" {_quoted(file)}")
-    return text
+    return _BESIDE.sub(lambda found: _quoted(FOLDER / found[1]) if found[1] else found[0], text)
 
 
 def _quoted(path: Path) -> str:
