@@ -15,7 +15,7 @@ stages:
     data: {train: stage:sample1}  # Rows whose candidates all tie are left out.
     loss: &loss {pairs: all}
     lora: {r: 16}
-    train: &train {learning_rate: 3e-4, num_train_epochs: 2}
+    train: {learning_rate: 3e-4, num_train_epochs: 2}
     samples: {max_new_tokens: 4}
   sample2:
     task: generate
@@ -31,7 +31,7 @@ stages:
     data: {train: stage:sample2}
     loss: *loss
     lora: {r: 16}
-    train: *train
+    train: {learning_rate: 1e-4}
     samples: {max_new_tokens: 4}
   test:
     task: evaluate

@@ -148,6 +148,11 @@ class DataReport:
         wanted = len(self.rows) + self.seen.faults if self.schema.kind == LABELLED else self.read
         if self.rows and self.seen.faults <= max_dropped * wanted:
             return
+        if self.schema.is_generated and not self.seen.faults:
+            raise InputError(
+                f"{self.schema.source}: no row has candidates to train on.{commonest(self.dropped)}\nRead the "
+                "samples in its report. Then change the reward, raise `generation.n`, or use other prompts."
+            )
         fields = ", ".join(map(repr, self.schema.fields[:20]))
         fix = f"raise `max_dropped` (now {max_dropped:g}) to continue without them"
         raise InputError(

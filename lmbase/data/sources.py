@@ -15,6 +15,7 @@ from lmbase.data.formats.arrow import read_hub
 from lmbase.data.formats.readers import PROSE, read_file, reader_of, suffix_of
 from lmbase.data.records import Record
 from lmbase.errors import InputError, suggest
+from lmbase.runs import GENERATIONS, is_run
 
 log = logging.getLogger(__name__)
 _ABOUT = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?|~\$.*", re.IGNORECASE)
@@ -126,6 +127,8 @@ def _locations(source: str | HubData) -> list[Path] | list[HubData]:
         return [source]
     if (path := Path(source)).is_file():
         return [path]
+    if is_run(path) and (path / GENERATIONS).is_file():
+        raise InputError(f"{path} is the folder of a run. Name its rows, {path / GENERATIONS}.")
     if not (files := [file for file in _candidates(source) if reader_of(file)]):
         if path.is_dir() or re.search(r"[*?]", source):
             raise InputError(f"There is no data file in {source}. Check the spelling, or name one file.")

@@ -132,6 +132,10 @@ class TableSchema:
         )
         return "; ".join(dict.fromkeys(names))
 
+    @property
+    def is_generated(self) -> bool:
+        return all(isinstance(schema, GenerationSchema) for schema in self._schemas.values())
+
     def has_answer(self, record: Record) -> bool:
         return self._schemas[record.file].layout.kind != PROMPTS
 

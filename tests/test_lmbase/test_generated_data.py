@@ -97,6 +97,8 @@ def test_ties_and_failed_rows_do_not_count_toward_max_dropped_and_wrong_answers_
     rows = [failed, row(["a", "b"], [1, 0]), row(["a", "b"], [0, 0]), row(["a", "a"], [1, 1])]
     report = render_table(table_of(rows, PREFERENCES), Renderer(Template(tokenizer), 64), 0)
     assert [note.line for note in report.dropped] == [1, 3, 4]
+    with pytest.raises(InputError, match="no row has candidates to train on"):
+        render_table(table_of(rows[2:], PREFERENCES), Renderer(Template(tokenizer), 64), 1)
     [doubt] = table_of(rows, COMPLETIONS).doubts
     assert "in 1 of its first 3 rows" in doubt
     assert table_of(rows, COMPLETIONS, 1).doubts == []

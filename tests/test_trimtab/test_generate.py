@@ -17,6 +17,8 @@ from align.generate.output import GenerationsFile
 from align.generate.summary import best_of
 from lmbase.chat.local import LocalModel
 from lmbase.data.messages import turn
+from lmbase.data.rows import PREFERENCES
+from lmbase.data.tables import Table
 from lmbase.errors import InputError
 from tests import tiny
 from tests.server import completion, fault
@@ -128,6 +130,9 @@ def test_samples_depend_on_the_seed_and_not_on_batches_or_interruptions(recipe, 
             trimtab.run(recipe)
     with pytest.raises(InputError, match=r"generation\.n: was 4"):
         trimtab.run(recipe, ["generation.n=2"])
+    training = {"task": "sft", "model": recipe["model"], "data": {"train": "run"}, "output": "sft"}
+    with pytest.raises(InputError, match="Name its rows"):
+        trimtab.run(training)
     sampled.clear()
     trimtab.run(recipe)
     assert len(sampled) == 5 * 4
@@ -140,6 +145,8 @@ def test_an_error_in_the_reward_loses_no_sample_and_the_fixed_reward_scores_ever
     with pytest.raises(InputError, match="ZeroDivisionError"):
         trimtab.run(recipe)
     assert len(written()) == 4
+    [doubt] = Table.read(str(Path("run/generations.jsonl").resolve()), None, {}, (PREFERENCES,)).doubts
+    assert "has not finished" in doubt
     Path("checks.py").write_text(CHECKS)
     trimtab.run(recipe)
     assert len(sampled) == len(ROWS) * 4
@@ -216,6 +223,7 @@ def test_training_sees_the_prompt_that_was_sampled_from(recipe, sampled, fields,
             {"model": {"name": "a", "base_url": "http://localhost/v1"}, "data.max_length": 9},
             "tokenizes the prompts",
         ),
+        ({"data": {"train": "rows.jsonl"}}, "Did you mean `prompts`"),
         ({"data.label_threshold": 1}, "belongs in the recipe that trains"),
         ({"reward": "exact", "data.prompt_template": "{id}", "data.columns": {"ignore": "answer"}}, "no answer"),
     ],

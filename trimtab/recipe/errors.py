@@ -82,6 +82,8 @@ def _unknown(key: Key, value: Any, recipe: dict[str, Any]) -> str:
     known = [other for other, _ in keys_of(recipe_classes()[task])]
     if (meant := (*key[:-1], _FOR_HELD_OUT.get(name, ""))) in known and key[:-1] == ("data",):
         return f"has no effect in task {task}. Did you mean `{meant[-1]}`?"
+    if key in (("data", "train"), ("data", "eval")) and ("data", "prompts") in known:
+        return f"has no effect in task {task}. Did you mean `prompts`?"
     if name in _OF_A_SOURCE and key[0] == "data":
         sources = [home[1] for home in known if home[0] == "data" and home[2:] == (name,)]
         if split := next((own for own in sources if key[1] in (own, name)), None):

@@ -75,7 +75,7 @@ _KEYS = {
     "samples.max_new_tokens": "max_tokens",
     "samples.draws": "n num_return_sequences num_generations",
     "reference": "ref_model reference_model",
-    "data.prompts": "train dataset datasets dataset_name path",
+    "data.prompts": "dataset datasets dataset_name path",
     "generation.n": "num_return_sequences num_generations num_samples",
     "generation.max_new_tokens": "max_tokens max_completion_length",
 }

@@ -6,6 +6,7 @@ comes from the field `generated`, exactly as the model got it, and the answers c
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from lmbase.data.candidates.ratings import Ratings, UnreadableRating, check_count
@@ -17,6 +18,7 @@ from lmbase.data.records import Fields, Record, field_key
 from lmbase.data.rows import COMPLETIONS, LABELLED, RANKINGS, DataKind
 from lmbase.data.schemas.files import FileSchema
 from lmbase.errors import InputError, LeftOut, RowError
+from lmbase.runs import Run, is_run
 
 FORMAT_VERSION = 1
 DETAILS, FINISH_REASONS = "generated", "finish_reasons"
@@ -104,6 +106,10 @@ class GenerationSchema(FileSchema):
                     f"in {count} of its first {len(first)} rows, even the best candidate has the lowest score "
                     f"({lowest:g}), and is trained on; set `data.label_threshold` to the least score of a good one"
                 )
+        if is_run(folder := Path(self._name).parent) and folder.is_absolute() and Run(folder).status != "finished":
+            self.doubts.append(
+                f"the run {folder} has not finished, so rows may be missing; run it again to resume"
+            )
         name = "generated candidates" + ", the best of each row" * (kind == COMPLETIONS and self._has_scores)
         self.layout = Layout(name, ("candidates", DETAILS), self.example, kind)
         self.known, self.unread, self._rows, self._mapped = {*self.found}, [], [], []
