@@ -1,11 +1,11 @@
 """How a reply is graded, and how grades add up to a task's score."""
 
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,13 +13,17 @@ import numpy as np
 
 from lmbase.chat.reasoning import final_answer
 from lmbase.chat.requests import Reply, Stop
-from lmbase.errors import InputError, RowError, first_line, quoted
+from lmbase.data.messages import UNANSWERED, Chat, Turns, turn
+from lmbase.data.records import Record
+from lmbase.errors import RowError, first_line, quoted
 from lmbase.metrics.intervals import macro_f1
+from lmbase.rewards.functions import UserFunction
+from lmbase.rewards.rollouts import Rollout
 from lmbase.section import SettingError
 from lmbase.tasks import answers, numerals, texts
 from lmbase.tasks.structured import json_values, patterns, tool_calls
 
-MetricFunction = Callable[[str, Mapping[str, Any]], float]
+MetricFunction = Callable[..., Any]
 _MAX_GUESSED_LABELS, _MAX_RATING_STEPS = 20, 5
 MAX_DROPPED = 0.25  # the share of a task's rows that may be unusable
 MAX_LABELS = 1000
@@ -46,6 +50,11 @@ class Grade(NamedTuple):
     reply: Reply
     answer: str | None  # parsed from the reply, or None if that failed
     score: float
+    feedback: str = ""  # from the user's function
+
+
+def failed_grade(case: Case, reply: Reply) -> Grade:
+    return Grade(case, reply, None, math.nan)
 
 
 class Metric:
@@ -80,6 +89,10 @@ class Metric:
     def grade(self, case: Case, reply: Reply) -> Grade:
         answer = self.read(reply.spoken)
         return Grade(case, reply, answer, 0.0 if answer is None else self.score(answer, case))
+
+    def grade_all(self, rows: Sequence[tuple[Case, Turns, Reply]]) -> list[Grade]:
+        """Each row comes with the messages that were sent for it."""
+        return [self.grade(case, reply) for case, _, reply in rows]
 
     def total(self, grades: Sequence[Grade]) -> float:
         return fmean(grade.score for grade in grades)
@@ -199,18 +212,35 @@ class Judged(Metric):
         return 0.0
 
 
-class FromFunction(Judged):
-    def __init__(self, function: MetricFunction) -> None:
-        super().__init__()
-        self._function = function
+class FromFunction(Metric):
+    """`f(reply, row)` gets the reply without its thinking, and an empty one scores 0 without a call.
 
-    def score(self, answer: str, case: Case) -> float:
-        score: Any = self._function(answer, case.fields)
-        if not isinstance(score, Real | np.bool_) or not 0 <= score <= 1:  # type: ignore[operator]
-            raise InputError(
-                f"The metric returned {quoted(score, 40)} for row {case.line}. Return a number from 0 to 1."
-            )
-        return float(score)
+    A function in TRL's style gets every reply whole. A row for which it returns None counts as failed.
+    """
+
+    needs_target = False
+
+    def __init__(self, function: UserFunction) -> None:
+        super().__init__()
+        self._function, self.rules = function, function.identity
+
+    def grade(self, case: Case, reply: Reply) -> Grade:
+        return self.grade_all([(case, [], reply)])[0]
+
+    def grade_all(self, rows: Sequence[tuple[Case, Turns, Reply]]) -> list[Grade]:
+        grades, rollouts = [Grade(case, reply, self.read(reply.spoken), 0.0) for case, _, reply in rows], {}
+        for index, (case, messages, reply) in enumerate(rows):
+            if (text := reply.text if self._function.takes_batches else grades[index].answer) is not None:
+                asked = Chat(messages, ([turn("assistant", UNANSWERED)],))
+                rollouts[index] = Rollout(Record(case.line, case.fields, case.file), asked, None, text)
+        skipped = f"the function {self._function.label} returned None"
+        for index, found in zip(rollouts, self._function.scores(list(rollouts.values())), strict=True):
+            case, reply, answer, *_ = grades[index]
+            if found.value is None:
+                grades[index] = failed_grade(case, reply._replace(failure=skipped))
+            else:
+                grades[index] = Grade(case, reply, answer, found.value, found.feedback)
+        return grades
 
 
 class JsonMatch(Metric):
