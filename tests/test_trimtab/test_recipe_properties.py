@@ -90,7 +90,19 @@ def test_the_recipes_that_are_mutated_are_valid_and_of_every_task():
     assert (
         {load_recipe(recipe).task for recipe in starts().values()}
         == set(TASKS)
-        == {"sft", "bpo", "kto", "prompts", "attribution", "select", "evaluate", "generate", "pipeline", "sweep"}
+        == {
+            "sft",
+            "bpo",
+            "kto",
+            "online",
+            "prompts",
+            "attribution",
+            "select",
+            "evaluate",
+            "generate",
+            "pipeline",
+            "sweep",
+        }
     )
 
 
