@@ -87,7 +87,7 @@ def run_trl(name, options, scratch, callback):
         max_completion_length=TOKENS[options.task],
         gradient_accumulation_steps=PROMPTS * SAMPLES // settings[SIZE],
         shuffle_dataset=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         use_cpu=not torch.cuda.is_available(),
         logging_steps=1,
         disable_tqdm=True,

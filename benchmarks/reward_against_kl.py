@@ -46,7 +46,8 @@ MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased
 OPENING = re.compile(r"(?:[A-Za-z']+ ){1,4}?(?:was|is|were|are)\b")  # such as "The food was"
 ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 4, 4, 8, 128
 NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
-MAX_STEPS, STEPS_APART = 60, 12
+MAX_STEPS = 60
+COMPARED_KLS = (0.5, 1, 2)  # Training stops when it has passed the last.
 OFFLINE = {
     "SBA, lam -0.5": ("bpo", {}),
     "All pairs, hard labels": ("bpo", {"pairs": "all", "score_temperature": 0.0}),
@@ -57,21 +58,21 @@ OFFLINE = {
     "KTO": ("kto", {}),
 }
 # BPO's score temperature is half the rewards' deviation, so its beta regularizes half as much as GRPO's.
-PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for beta in (0.025, 0.05, 0.1, 0.2)}
-PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.05, 0.1, 0.2, 0.4)}
+PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for beta in (0.1, 0.2, 0.4, 0.8)}
+PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.2, 0.4, 0.8, 1.6)}
 ONLINE = {name: PILOT[name] for name in ("GRPO, beta 0.1", "Online BPO, beta 0.2")}
 ONLINE |= {"GRPO, no KL term": ("online", {"method": "grpo", "beta": 0.0})}
 
 
 class Suite(NamedTuple):
     methods: dict  # The first is the baseline.
-    kls: tuple  # at which they are compared. Training stops when it has passed the last.
+    steps_apart: int  # between two measurements
     train: dict
 
 
-_ONLINE = (1, 2, 4), {"learning_rate": 1.5e-4, "max_steps": 96}  # Without noise, the KL grows faster.
+_ONLINE = 5, {"learning_rate": 1.5e-4, "max_steps": 90}  # Without noise, the KL grows faster.
 SUITES = {
-    "offline": Suite(OFFLINE, (0.5, 1, 2), {"learning_rate": 3e-4}),
+    "offline": Suite(OFFLINE, 12, {"learning_rate": 3e-4}),
     "online": Suite(ONLINE, *_ONLINE),
     "online-pilot": Suite(PILOT, *_ONLINE),
 }
@@ -198,9 +199,9 @@ class Experiment:
 
         class Measuring(TrainerCallback):
             def on_step_end(self, args, state, control, **kwargs):
-                if state.global_step % STEPS_APART == 0:
+                if state.global_step % suite.steps_apart == 0:
                     points.append(experiment.measure(trainer.scorer))
-                    control.should_training_stop = points[-1]["kl"] >= suite.kls[-1]
+                    control.should_training_stop = points[-1]["kl"] >= COMPARED_KLS[-1]
 
         trainer.add_callback(Measuring())
         trainer.train()
@@ -218,26 +219,28 @@ def with_interval(values):
     return f"{np.mean(values):+.3f} ± {reach:.3f}"
 
 
-def show(curves, kls):
+def show(curves):
     """Means over the seeds, and the paired difference from the baseline with its 95% interval."""
     baseline = next(iter(curves))
     for name in ("reward", "entropy"):
         found = {
-            method: np.array([[at_kl(points, name, kl) for kl in kls] for points in own])
+            method: np.array([[at_kl(points, name, kl) for kl in COMPARED_KLS] for points in own])
             for method, own in curves.items()
         }
         start = np.mean([points[0][name] for points in curves[baseline]])
-        print(f"\n{name} (at first {start:.3f}) at KL {kls}, then minus {baseline} at each, and on average")
+        print(
+            f"\n{name} (at first {start:.3f}) at KL {COMPARED_KLS}, then minus {baseline} at each, and on average"
+        )
         for method, values in found.items():
             gaps = values - found[baseline]
             cells = [*(f"{mean:.3f}" for mean in values.mean(0)), *map(with_interval, [*gaps.T, gaps.mean(1)])]
             print(f"{method:<24}", *cells, sep=" | ")
 
 
-def plot(curves, kls, path):
+def plot(curves, path):
     from matplotlib.figure import Figure
 
-    grid = np.linspace(1e-4, kls[-1], 200)
+    grid = np.linspace(1e-4, COMPARED_KLS[-1], 200)
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, name, label in zip(
         figure.subplots(1, 2), ("reward", "entropy"), ("True reward", "Entropy per token"), strict=True
@@ -286,8 +289,8 @@ def main():
                     sep=", ",
                     flush=True,
                 )
-    show(curves, suite.kls)
-    plot(curves, suite.kls, options.output / f"{options.suite}.png")
+    show(curves)
+    plot(curves, options.output / f"{options.suite}.png")
 
 
 if __name__ == "__main__":
