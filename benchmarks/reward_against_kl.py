@@ -58,8 +58,8 @@ OFFLINE = {
     "KTO": ("kto", {}),
 }
 # BPO's score temperature is half the rewards' deviation, so its beta regularizes half as much as GRPO's.
-PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for beta in (0.1, 0.2, 0.4, 0.8)}
-PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.2, 0.4, 0.8, 1.6)}
+PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for beta in (0.1, 0.2, 0.4)}
+PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.2, 0.4, 0.8)}
 ONLINE = {name: PILOT[name] for name in ("GRPO, beta 0.1", "Online BPO, beta 0.2")}
 ONLINE |= {"GRPO, no KL term": ("online", {"method": "grpo", "beta": 0.0})}
 
