@@ -33,7 +33,7 @@ stages:
     lora: {r: 16}
     train: {learning_rate: 1e-4}
     samples: {max_new_tokens: 4}
-  test:
+  test:  # The settings above were tuned on these rows, so the score is optimistic.
     task: evaluate
     model: {name: stage:bpo2, max_tokens: 4}
     reference: {name: *model, max_tokens: 4}

@@ -20,7 +20,7 @@ stages:
     lora: {r: 16}
     train: {learning_rate: 1e-3, num_train_epochs: 4}
     samples: {max_new_tokens: 4}
-  test:
+  test:  # The settings above were tuned on these rows, so the score is optimistic.
     task: evaluate
     model: {name: stage:sft, max_tokens: 4}
     samples: {draws: 0, max_new_tokens: 4}

@@ -20,7 +20,6 @@ from align.evaluation.rows import EvalRows
 from lmbase.chat.calls import Caller
 from lmbase.chat.notes import FailedRow, ReplyNotes, require_most
 from lmbase.chat.requests import Counter, Reply, Request, Sampling
-from lmbase.data.messages import UNANSWERED, Chat, answered, turn
 from lmbase.data.records import place_of
 from lmbase.data.rows import Row, sequences_of
 from lmbase.metrics import per_example
@@ -186,19 +185,17 @@ class RowEvaluator:
         ours = [[a[: len(b)] for a, b in zip(*pair, strict=True)] for pair in pairs]
         self._add("model", self.asked, map(per_example.sampled_kl, ours, theirs))
 
-    def rollout(self, number: int, reply: Reply = Reply("")) -> Rollout:  # noqa: B008
+    def rollout(self, number: int) -> Rollout:
         """A reward sees the row's own prompt, as the judge does."""
         item = self._rows.items[number]
-        unanswered = [turn("assistant", UNANSWERED)] if isinstance(item.example, Chat) else UNANSWERED
-        expected = self.results[number].get("expected", item.target)
-        return Rollout(item.record, answered(item.example, unanswered), expected, reply.text.strip(), reply.ids)
+        return Rollout(item.record, *item.as_input or (item.example, self.results[number].get("expected")))
 
     def reward(self, reward: Reward, folder: Path, progress: Progress) -> None:
         """Adds the reward of each greedy answer. A row without one on either side has none on both."""
         found = {}
         for done, (role, replies) in enumerate(self._answers.items()):
             progress("Scoring answers", done, len(self._answers))
-            found[role] = reward.scores([self.rollout(n, replies[n]) for n in self.asked], cache=folder)
+            found[role] = reward.scores([self.rollout(n).with_reply(replies[n]) for n in self.asked], cache=folder)
         progress("Scoring answers", len(found), len(found))
         reward.unload()
         failed = {}

@@ -13,7 +13,7 @@ from lmbase.data.cache.storage import SourceToTokenize, tokenized
 from lmbase.data.messages import Example, Text, identity, prompt_key_of
 from lmbase.data.records import Record, place_of
 from lmbase.data.report import DataReport, Renders, render_table
-from lmbase.data.rows import PROMPTS, Row, fingerprint
+from lmbase.data.rows import Row, fingerprint
 from lmbase.data.splits import check_threshold, divide
 from lmbase.data.stats import masks, statistics_of, summarize, summarize_text
 from lmbase.data.tables import Table, TableSchema
@@ -26,7 +26,7 @@ class EvalExample(NamedTuple):
     record: Record
     example: Example
     has_answer: bool
-    target: str | None = None  # in a table of prompts, the row's own answer, which only a reward reads
+    as_input: tuple[Example, str | None] | None = None  # from `TableSchema.as_input`, for a reward
 
     @property
     def has_prompt(self) -> bool:
@@ -53,12 +53,7 @@ class EvalRows:
         self.kind = table.kind
         self.data_report: DataReport = render_table(table, _RenderedByAll(models), resolved.data.max_dropped)
         records = [table.records[number] for number in self.data_report.numbers]
-        self.items = [
-            EvalExample(
-                r, table.example(r), table.has_answer(r), table.expected(r) if self.kind == PROMPTS else None
-            )
-            for r in records
-        ]
+        self.items = [EvalExample(r, table.example(r), table.has_answer(r), table.as_input(r)) for r in records]
         self._reads_all_fields = resolved.reward is not None
         self.trained_on: list[dict[str, Any]] | None = None
         if (prompts := resolved.trained_prompts) is not None:

@@ -150,22 +150,24 @@ class GenerationJob(Job):
         if not self.reward:
             return [row_of(prompt, own, None, verbatim=self.verbatim) for prompt, own in rows]
         rollouts = [
-            self.prompts.rollout(prompt)._replace(reply=reply.text.strip(), ids=reply.ids)
+            prompt.rollout.with_reply(reply)
             for prompt, own in rows
             for reply in own
-            if not reply.failure
+            if prompt.rollout and not reply.failure
         ]
-        found = self.reward.scores(rollouts, cache=folder) if rollouts else RewardScores([], {})
+        found = self.reward.scores(rollouts, cache=folder)
 
-        def by_row(values: list[float | None]) -> list[list[float | None]]:
+        def by_row(values: Sequence[Any], missing: Any = None) -> list[list[Any]]:
             remaining = iter(values)
-            return [[None if reply.failure else next(remaining) for reply in own] for own in replies]
+            return [[missing if reply.failure else next(remaining) for reply in own] for own in replies]
 
-        totals, parts = (
-            by_row(found.totals),
-            {name: by_row(found.parts.get(name, [])) for name in self.reward.names},
+        parts = {name: by_row(values) for name, values in found.parts.items()}
+        scores = (
+            RewardScores(totals, {name: parts[name][at] for name in parts}, feedback)
+            for at, (totals, feedback) in enumerate(
+                zip(by_row(found.totals), by_row(found.feedback, ""), strict=True)
+            )
         )
-        scores = (RewardScores(own, {name: parts[name][at] for name in parts}) for at, own in enumerate(totals))
         return [row_of(*row, own, verbatim=self.verbatim) for row, own in zip(rows, scores, strict=True)]
 
     def _require_most(self, metrics: Mapping[str, Any]) -> None:

@@ -22,13 +22,18 @@ def row_of(
 ) -> dict[str, Any]:
     """A prompt that cannot be used has no replies."""
     details = {"row": prompt.number} | place_of(prompt.record)
-    if prompt.example:
+    if prompt.example and prompt.rollout:
         details |= generations.prompt_details(prompt.example, verbatim=verbatim)
+        details |= generations.input_details(prompt.rollout.example, prompt.example, prompt.rollout.expected)
         details |= {"prompt_truncated": prompt.note} if prompt.note else {}
     details[FINISH_REASONS] = [ERROR if own.failure else LENGTH if own.cut_off else STOP for own in replies]
     details["tokens"] = [own.reply_tokens for own in replies]
     if any(own.reasoning for own in replies):
         details["reasoning"] = [own.reasoning for own in replies]
+    if any(own.refused for own in replies):
+        details["refused"] = [own.refused for own in replies]
+    if scores and any(scores.feedback):
+        details["feedback"] = scores.feedback
     if scores and len(scores.parts) > 1:
         details["reward_parts"] = scores.parts
     if error := next((own.failure for own in replies if own.failure), "") if replies else prompt.note:
@@ -65,9 +70,15 @@ class GenerationsFile:
     def append(self, rows: Iterable[Mapping[str, Any]]) -> None:
         with self.path.open("ab") as file:
             for row in rows:
-                line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
-                file.write(line.encode(errors="backslashreplace"))
+                file.write(f"{_as_json(row)}\n".encode(errors="backslashreplace"))
                 self.rows += 1
+
+
+def _as_json(row: Mapping[str, Any]) -> str:
+    """Python would write NaN and Infinity, which are not JSON. NaN is how pandas marks a missing value."""
+    lenient = json.dumps(row, default=str)
+    strict = json.loads(lenient, parse_constant=lambda name: None if name == "NaN" else name)
+    return json.dumps(strict, ensure_ascii=False)
 
 
 def _is_row(line: bytes, number: int) -> bool:

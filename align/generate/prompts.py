@@ -15,7 +15,7 @@ from lmbase.data import stats
 from lmbase.data.messages import Example, Text, as_words
 from lmbase.data.records import Record, RowNote, place_of
 from lmbase.data.rendering import Renderer
-from lmbase.data.report import MAX_LISTED, DataReport, Observations, Renders, render_records
+from lmbase.data.report import MAX_LISTED, DataReport, Observations, RenderedRecord, Renders, render_records
 from lmbase.data.rows import PROMPTS, Row
 from lmbase.data.sources import stream
 from lmbase.data.tables import TableSchema
@@ -32,6 +32,7 @@ class PromptRow(NamedTuple):
     example: Example | None  # as the model is asked it. This and `row` are None if the record cannot be used.
     row: Row | None  # It has no tokens if the model is served.
     note: str  # why it cannot be used, or how it was truncated
+    rollout: Rollout | None  # what a reward is given, still without a reply
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class PromptSource:
     def scan(self, check: Callable[[Iterable[Rollout]], None] | None) -> None:
         """Reads every row once, for the data report and for a reward's `check`."""
         prompts = self._counted()
-        while check and (rollouts := list(map(self.rollout, islice(prompts, _CHECKED_ROWS)))):
+        while check and (rollouts := [p.rollout for p in islice(prompts, _CHECKED_ROWS) if p.rollout]):
             check(rollouts)
         deque(prompts, maxlen=0)
         self.report.check(self._data.max_dropped)
@@ -97,10 +98,7 @@ class PromptSource:
                 rendered = render_records(
                     self._schema, list(wanted.values()), self._asking, seen or Observations()
                 )
-                yield [
-                    PromptRow(number, record, example and self._asking.as_rendered(example), row, note)
-                    for number, (record, example, row, note) in zip(wanted, rendered, strict=True)
-                ]
+                yield [self._row(number, own) for number, own in zip(wanted, rendered, strict=True)]
         if self._content not in ("", digest.hexdigest()):
             raise InputError(f"{self._schema.source} changed while it was being read. Run the same command again.")
         self._content = digest.hexdigest()
@@ -108,9 +106,10 @@ class PromptSource:
     def usable(self) -> Iterator[PromptRow]:
         return (prompt for batch in self.batches(repeat(_BATCH_ROWS)) for prompt in batch if prompt.row)
 
-    def rollout(self, prompt: PromptRow) -> Rollout:
-        assert prompt.example
-        return Rollout(prompt.record, prompt.example, self._schema.expected(prompt.record), "")
+    def _row(self, number: int, rendered: RenderedRecord) -> PromptRow:
+        record, example, row, note = rendered
+        rollout = example and Rollout(record, example, self._schema.expected(record))
+        return PromptRow(number, record, example and self._asking.as_rendered(example), row, note, rollout)
 
     def as_json(self) -> dict[str, Any]:
         renderer = self._asking.renderer

@@ -54,7 +54,7 @@ def summarize(rows: Iterable[Mapping[str, Any]], n: int) -> dict[str, Any]:
         reasons, texts = details[FINISH_REASONS], [text for text in row["candidates"] if text is not None]
         counts.update(rows=1, unusable_rows=not reasons, unanswered_rows=bool(reasons) and not texts)
         counts.update(candidates=len(texts), cut_off=reasons.count(LENGTH), failed=reasons.count(ERROR))
-        counts.update(empty=sum(not text.strip() for text in texts))
+        counts.update(empty=sum(not text.strip() for text in texts), refused=sum(details.get("refused", ())))
         if ERROR in reasons and len(failed) < _MOST_LISTED:
             place = {key: details[key] for key in ("file", "line") if key in details}
             failed.append(place | {"used_for": "sampling", "reason": details["error"]})
@@ -92,6 +92,8 @@ def _warnings(counts: Mapping[str, int], levels: set[float]) -> Iterator[str]:
         yield f"The server failed on {counts['failed']:,} samples, which are null in `candidates`."
     if counts["cut_off"] > _MANY_CUT_OFF * counts["candidates"]:
         yield f"{counts['cut_off']:,} {of_all} were cut off. For whole answers, raise `generation.max_new_tokens`."
+    if counts["refused"]:
+        yield f"{counts['refused']:,} {of_all} are refusals. Only a low score keeps them out of training."
     if counts["empty"]:
         yield f"{counts['empty']:,} {of_all} are empty. Training leaves them out."
     if counts["unscored"]:

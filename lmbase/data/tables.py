@@ -145,6 +145,13 @@ class TableSchema:
         assert isinstance(schema, PromptSchema)
         return schema.expected(record.fields)
 
+    def as_input(self, record: Record) -> tuple[Example, str | None] | None:
+        """The row's own prompt and answer, if `example` does not have that answer."""
+        schema = self._schemas[record.file]
+        if isinstance(schema, PromptSchema):
+            return schema.example(record.fields), schema.expected(record.fields)
+        return schema.as_input(record.fields) if isinstance(schema, GenerationSchema) else None
+
     def example(self, record: Record, *, reads_verdicts: bool = True) -> Example:
         """Without `reads_verdicts`, a bad answer is an example too, such as one that is to be explained."""
         if not isinstance(record.fields, dict):

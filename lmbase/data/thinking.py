@@ -20,6 +20,11 @@ def split(message: Message) -> tuple[str, Message]:
     return message.get(THINKING, "").strip(), plain
 
 
+def is_unfinished(text: str) -> bool:
+    """Whether an answer ends inside its thinking."""
+    return text.lstrip().startswith(_OPEN) and _CLOSE not in text
+
+
 def in_tags(thinking: str) -> str:
     return f"{_OPEN}\n{thinking}\n{_CLOSE}\n\n"
 

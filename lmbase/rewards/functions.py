@@ -36,6 +36,10 @@ _OTHER_SCALE = (
     "another scale, name the function as the `reward` of `task: evaluate`."
 )
 _MOST_LINES = 5
+# A function with one of these parameters would take the reply for something else, or compare it with a whole row.
+_NOT_THE_REPLY = {"prompt", "question"}
+_NOT_THE_ROW = {"reply", "completion", "response", "prediction", "output", "text"}
+_NOT_THE_ROW |= {"answer", "target", "label", "reference", "expected", "solution", "gold", "ground_truth"}
 
 
 class UserFunction:
@@ -57,6 +61,7 @@ class UserFunction:
                 "in a file and name it as FILE.py:NAME."
             )
         self._parameters = self._checked_parameters()
+        self._columns: dict[str, None] = {}  # of all the rows that were checked
         self.takes_batches = _is_in_trls_style(self._parameters)
 
     @property
@@ -75,7 +80,10 @@ class UserFunction:
         else:
             try:
                 signature.bind("", {})
-                is_usable = list(parameters)[:1] != ["row"]
+                first, second = [*parameters, ""][:2]
+                takes_any_names = self._is_share and not self.file  # as released programs' `Task` does
+                is_misnamed = not takes_any_names and (first in _NOT_THE_REPLY or second in _NOT_THE_ROW)
+                is_usable = first != "row" and not is_misnamed
             except TypeError:
                 is_usable = False
         if not is_usable:
@@ -89,7 +97,8 @@ class UserFunction:
 
     def check(self, rows: Sequence[Rollout] | Sequence[Record]) -> None:
         """A function in TRL's style names the columns that it needs."""
-        columns = _columns(row.record if isinstance(row, Rollout) else row for row in rows)
+        self._columns |= _columns(row.record if isinstance(row, Rollout) else row for row in rows)
+        columns = self._columns
         given = {"prompts", "completions", "completion_ids", *_OUTSIDE_TRAINING, *columns}
         for name in self._required() if self.takes_batches and rows else ():
             if name not in given:
@@ -116,7 +125,7 @@ class UserFunction:
 
     def _batch(self, rollouts: Sequence[Rollout], trl_arguments: Mapping[str, Any]) -> dict[str, Any]:
         # As in a `datasets.Dataset`, a row that lacks a column has None in it.
-        columns = dict.fromkeys([*_columns(r.record for r in rollouts), *self._required()])
+        columns = self._columns | _columns(r.record for r in rollouts)
         arguments: dict[str, Any] = {
             key: [_copied(_fields(r.record).get(key)) for r in rollouts] for key in columns
         }
@@ -226,9 +235,9 @@ def _fields(record: Record) -> Mapping[Any, Any]:
     return record.fields if isinstance(record.fields, Mapping) else {}
 
 
-def _columns(records: Iterable[Record]) -> list[str]:
-    keys = dict.fromkeys(key for record in records for key in _fields(record))
-    return [key for key in keys if isinstance(key, str) and key not in _NOT_COLUMNS]
+def _columns(records: Iterable[Record]) -> dict[str, None]:
+    keys = (key for record in records for key in _fields(record))
+    return dict.fromkeys(key for key in keys if isinstance(key, str) and key not in _NOT_COLUMNS)
 
 
 def _lines(rollouts: Sequence[Rollout]) -> str:

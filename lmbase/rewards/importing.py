@@ -77,6 +77,7 @@ def import_file(file: Path, digests: dict[str, str]) -> ModuleType:
     name = f"{file.stem.replace('.', '_')}_{xxhash.xxh3_64_hexdigest(ascii((str(file), digests)).encode())}"
     if name in sys.modules:
         return sys.modules[name]
+    _check_not_hidden(file, digests)
     _forget_stale_neighbours(file, digests)
     spec = spec_from_file_location(name, file)
     assert spec
@@ -93,6 +94,18 @@ def import_file(file: Path, digests: dict[str, str]) -> ModuleType:
             guard = '\nPut the code that runs it as a script under `if __name__ == "__main__":`.'
         raise UserCodeError(f"{file} could not be imported.\n{user_traceback(error)}{guard}") from None
     return module
+
+
+def _check_not_hidden(file: Path, digests: dict[str, str]) -> None:
+    """`import prompts` gives a module that is already loaded, such as Trimtab's own, and not the file beside."""
+    for entry in {path.partition("/")[0] for path in digests} - {file.name}:
+        name = entry.removesuffix(".py")
+        loaded = None if name in _NEIGHBOURS else getattr(sys.modules.get(name), "__file__", None)
+        if loaded and not Path(loaded).resolve().is_relative_to((file.parent / entry).resolve()):
+            raise UserCodeError(
+                f"{file} imports `{name}`, but would get {loaded}, which is already loaded. Rename "
+                f"{file.parent / entry}."
+            )
 
 
 def _forget_stale_neighbours(file: Path, digests: dict[str, str]) -> None:

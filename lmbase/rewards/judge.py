@@ -11,13 +11,14 @@ from lmbase.chat.notes import by_reason
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import JUDGING, Reply
 from lmbase.data.messages import transcript
-from lmbase.data.records import place_of
+from lmbase.data.records import in_words, place_of
 from lmbase.errors import InputError
 from lmbase.rewards.rollouts import Rollout, Scored
 from lmbase.runs import REPLIES
 from lmbase.tasks import judging
 
 log = logging.getLogger(__name__)
+_FEW_ROWS = 3  # A batch may hold just one row, which a content filter blocks on every try.
 
 
 class JudgeReward:
@@ -25,6 +26,7 @@ class JudgeReward:
 
     def __init__(self, config: ChatModelConfig, rubric: str) -> None:
         self.model, self._rubric, self._sampling = open_model(config), rubric, config.sampling(JUDGING)
+        self._asked, self._failed, self._failed_rows = 0, 0, set[str]()  # in all calls so far
 
     def check(self, rows: Sequence[Rollout]) -> None:
         self.model.check([])
@@ -45,9 +47,11 @@ class JudgeReward:
             for at, grade in grades.items()
             if isinstance(grade, str)
         ]
+        self._asked, self._failed = self._asked + len(asked), self._failed + len(failed)
+        self._failed_rows.update(map(in_words, failed))
         if failed:
-            problem = f"The judge gave no grade to {len(failed):,} of {len(asked):,} replies"
-            if len(failed) > len(asked) / 2:
+            problem = f"The judge gave no grade to {self._failed:,} of {self._asked:,} replies"
+            if self._failed > self._asked / 2 and len(self._failed_rows) > _FEW_ROWS:
                 raise InputError(f"{problem}. {' '.join(by_reason(failed))} Then run again to resume.")
             log.warning(f"{problem}, which are left without a reward. {' '.join(by_reason(failed))}")
         found = (grades.get(at, 0.0) for at in range(len(rollouts)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lmbase.chat.requests import Reply
 from lmbase.data.messages import Example
 from lmbase.data.records import Record
 
@@ -11,11 +12,14 @@ class Rollout(NamedTuple):
     """One reply to one row."""
 
     record: Record  # the row as it was read, with all its fields
-    example: Example  # its prompt, with a placeholder for the answer
+    example: Example  # its own prompt, before any chat template or `system_prompt`. Its answers are not read.
     expected: str | None  # the row's own answer, if it has one
-    reply: str
+    reply: str = ""
     ids: Sequence[int] = ()  # the reply's tokens, with its stop token. A served model gives none.
     unstripped: str = ""  # the reply with the space around it, if that is known
+
+    def with_reply(self, reply: Reply) -> "Rollout":
+        return self._replace(reply=reply.text.strip(), ids=reply.ids, unstripped=reply.text)
 
 
 class Scored(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 
 from lmbase.chat.reasoning import final_answer
 from lmbase.chat.requests import Reply, Stop
-from lmbase.data.messages import UNANSWERED, Chat, Turns, turn
+from lmbase.data.messages import Chat, Turns
 from lmbase.data.records import Record
 from lmbase.errors import RowError, first_line, quoted
 from lmbase.metrics.intervals import macro_f1
@@ -231,8 +231,9 @@ class FromFunction(Metric):
         grades, rollouts = [Grade(case, reply, self.read(reply.spoken), 0.0) for case, _, reply in rows], {}
         for index, (case, messages, reply) in enumerate(rows):
             if (text := reply.text if self._function.takes_batches else grades[index].answer) is not None:
-                asked = Chat(messages, ([turn("assistant", UNANSWERED)],))
-                rollouts[index] = Rollout(Record(case.line, case.fields, case.file), asked, None, text)
+                rollouts[index] = Rollout(
+                    Record(case.line, case.fields, case.file), Chat(messages, ()), None, text
+                )
         skipped = f"the function {self._function.label} returned None"
         for index, found in zip(rollouts, self._function.scores(list(rollouts.values())), strict=True):
             case, reply, answer, *_ = grades[index]

@@ -12,7 +12,7 @@ from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, RANKINGS
 from lmbase.data.schemas.generations import output_row
 from lmbase.data.tables import Table
 from lmbase.data.templates import Template
-from lmbase.errors import InputError, LeftOut
+from lmbase.errors import InputError, LeftOut, RowError
 from tests import tiny
 
 # Each of these would be read as the prompt, the answer or a rating, in a file of another origin.
@@ -90,6 +90,19 @@ def test_a_candidate_that_was_cut_off_is_trained_on_without_a_stop_token(prompt,
     [rendered] = render_table(table, Renderer(Template(tokenizer), 64), 0).rows
     assert tokenizer.decode(rendered.prompt).endswith(start)
     assert [tokenizer.decode(s.ids[s.loss_mask]) for s in rendered.sequences] == [" rain and", " boats" + stop]
+
+
+def test_a_candidate_that_ends_in_its_thinking_is_left_out():
+    whole, cut = "<think>Hm.</think>Yes", "<think>Let me"
+    assert answers(row([cut, whole, "No"], [2, 1, 0], [0]), PREFERENCES) == [whole, "No"]
+    assert answers(row([cut], None, [0]), COMPLETIONS) is None
+
+
+def test_an_unknown_finish_reason_is_not_taken_for_a_cut():
+    fields = row(["a"])
+    fields["generated"] |= {"format_version": "1", "finish_reasons": ["Stop."]}
+    with pytest.raises(RowError, match=r"has 'Stop\.'"):
+        answers(fields, COMPLETIONS)
 
 
 def test_ties_and_failed_rows_do_not_count_toward_max_dropped_and_wrong_answers_are_warned_of(tokenizer):

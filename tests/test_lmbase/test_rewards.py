@@ -87,6 +87,8 @@ def test_an_exception_shows_the_row_and_only_the_users_frames(failure, form):
         ("f = 3", "checks.py:f", "is not a function"),
         ("def f(reply): ...", "checks.py:f", r"takes \(reply\)\. Write it as `def f\(reply, row\)`"),
         ("def f(row, reply): ...", "checks.py:f", r"takes \(row, reply\)"),
+        ("def f(prompt, completion): ...", "checks.py:f", r"takes \(prompt, completion\)"),
+        ("def f(reply, answer): return reply == answer", "checks.py:f", r"takes \(reply, answer\)"),
         ("def f(reply, row, db): ...", "checks.py:f", r"takes \(reply, row, db\)"),
         ("def f(completions, solutions, **_): ...", "checks.py:f", "Did you mean `solution`"),
         ("def f(completions, completion_ids): ...", "checks.py:f", "came without their tokens"),
@@ -145,6 +147,20 @@ def test_a_file_imports_its_neighbours_and_they_are_part_of_its_code():
     assert list(reward.record["code"]) == ["checks.py", "worth.py", "deeper.py"]
     assert [own.identity == reward.identity for own in found] == [True, False, False, True]
     assert not list(Path().rglob("__pycache__"))
+
+
+def test_a_neighbour_that_a_loaded_module_hides_is_named():
+    write("LIMIT = 3", "lmbase.py")
+    write("import lmbase\ndef f(reply, row): return getattr(lmbase, 'LIMIT', 0)")
+    with pytest.raises(UserCodeError, match=r"imports `lmbase`, but would get .* Rename .*lmbase\.py"):
+        Reward("checks.py:f")
+
+
+def test_a_batch_has_the_columns_of_all_the_rows():
+    reward = Reward(lambda completions, **columns: [own is None for own in columns["tests"]])
+    reward.check([rollout("", tests="t")])
+    reward.check([rollout("")])
+    assert reward.scores([rollout("a")]).totals == [1]
 
 
 def test_a_function_from_python_is_identified_by_its_settings_and_not_by_its_state():
@@ -248,8 +264,11 @@ def test_a_judge_grades_through_the_cache_and_a_reply_that_it_cannot_grade_has_n
     assert any("Is kind." in str(body) and "Hello" in str(body) for body in server.bodies)
     server.bodies.clear()
     assert (totals(setting, *rollouts[:2], cache=Path("run")), server.bodies) == ([11, 10.25], [])
-    with pytest.raises(InputError, match=r"no grade to 1 of 1 replies\. On line 9"):
-        totals(setting, rollouts[3])
+    reward = Reward(setting)
+    for line in (7, 8, 9):  # A batch of one bad row must not stop a run for good.
+        assert reward.scores([rollout("x", line)]).totals == [None]
+    with pytest.raises(InputError, match=r"no grade to 4 of 4 replies\. On line 10"):
+        reward.scores([rollout("x", 10)])
 
 
 def save_classifier(config, folder="classifier"):

@@ -21,7 +21,7 @@ from lmbase.data.rows import PREFERENCES
 from lmbase.data.tables import Table
 from lmbase.errors import InputError
 from tests import tiny
-from tests.server import completion, fault
+from tests.server import completion, fault, message
 from trimtab.recipe import bundled, yaml_text
 from trimtab.recipe.loading import load_recipe
 from trimtab.running import prepare_job
@@ -178,6 +178,36 @@ def test_a_server_gets_the_settings_and_its_failures_are_accounted_for(recipe, s
     tea, rain, *_ = written()
     assert (tea["candidates"], tea["generated"]["finish_reasons"]) == (["No 1", "No 2"], ["length"] * 2)
     assert (rain["candidates"], rain["scores"], metrics["failed_rows"][0]["line"]) == ([None] * 2, [None] * 2, 2)
+
+
+@pytest.mark.parametrize("prompt", ["Tea?", [turn("user", "Tea?")]], ids=["text", "messages"])
+def test_rewards_get_the_input_row_in_generate_and_in_an_evaluation_of_its_output(recipe, server, prompt):
+    given = []
+
+    def spy(prompts, completions, **_):
+        given.extend(zip(prompts, completions, strict=True))
+        return [0] * len(prompts)
+
+    server.answer = lambda body: completion(" No\n")
+    tiny.write_jsonl(Path("rows.jsonl"), [{"prompt": prompt, "target": "Yes"}])
+    shared = {"model": {"name": "m", "base_url": server.url}, "reward": [spy, "exact"]}
+    trimtab.run(recipe | shared | {"generation": {}, "system_prompt": "Be brief." if prompt == "Tea?" else None})
+    evaluation = {"task": "evaluate", "samples": {"draws": 0}, "output": "eval"} | shared
+    # The only candidate is the answer that is given again, and it is wrong.
+    assert trimtab.run(evaluation | {"data": {"eval": "run/generations.jsonl"}}).metrics["eval"]["reward"] == 0
+    trimtab.run(evaluation | {"data": {"eval": "rows.jsonl"}, "output": "input"})
+    assert given == [(prompt, " No\n" if prompt == "Tea?" else [turn("assistant", "No")])] * 3
+
+
+def test_the_output_is_strict_json_with_feedback_and_refusals(recipe, server):
+    server.script = [message(refusal="I cannot.")]
+    Path("rows.jsonl").write_text('{"prompt": "Tea?", "size": NaN, "limits": [-Infinity, "NaN"]}')
+    settings = {"model": {"name": "m", "base_url": server.url}, "generation": {}}
+    metrics = trimtab.run(recipe | settings | {"reward": lambda reply, row: (1, "Fine.")}).metrics
+    [row] = written()
+    assert (row["size"], row["limits"]) == (None, ["-Infinity", "NaN"])
+    assert (row["generated"]["feedback"], row["generated"]["refused"]) == (["Fine."], [True])
+    assert metrics["warnings"][0].startswith("1 of 1 candidates are refusals")
 
 
 TOOLS = "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}" + tiny.CHATML

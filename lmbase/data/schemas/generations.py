@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lmbase.data import thinking
 from lmbase.data.candidates.ratings import Ratings, UnreadableRating, check_count
 from lmbase.data.candidates.selection import ONLY_TWO, ONLY_TWO_LABELS, TIE, Selection, in_order
 from lmbase.data.config import Columns, named_in
@@ -17,7 +18,8 @@ from lmbase.data.messages import Chat, Example, Text, structure, to_turns, turn
 from lmbase.data.records import Fields, Record, field_key
 from lmbase.data.rows import COMPLETIONS, LABELLED, RANKINGS, DataKind
 from lmbase.data.schemas.files import FileSchema
-from lmbase.errors import InputError, LeftOut, RowError
+from lmbase.data.verdicts.spellings import as_number
+from lmbase.errors import InputError, LeftOut, RowError, quoted
 from lmbase.runs import Run, is_run
 
 FORMAT_VERSION = 1
@@ -25,6 +27,7 @@ DETAILS, FINISH_REASONS = "generated", "finish_reasons"
 STOP, LENGTH, ERROR = "stop", "length", "error"  # the finish reasons
 _WRITTEN = ("candidates", "scores", DETAILS)
 _UNFINISHED = "a candidate was cut off at `max_new_tokens`, so it is trained on without a stop token"
+_ONLY_THINKING = "a candidate that was cut off in its thinking is left out"
 _LOWEST = "its best candidate has the lowest score (`data.label_threshold` leaves such rows out)"
 
 
@@ -48,6 +51,12 @@ def prompt_details(example: Example, *, verbatim: bool) -> dict[str, Any]:
         return {"prompt": example.prompt} | ({"verbatim": True} if verbatim or not example.is_request else {})
     arguments = example.template_arguments
     return {"prompt": example.prompt} | ({"chat_template_kwargs": arguments} if arguments else {})
+
+
+def input_details(own: Example, asked: Example, answer: str | None) -> dict[str, Any]:
+    """The entries of `generated` with which a later evaluation gives a reward what this run gave it."""
+    was_text = isinstance(own, Text) and isinstance(asked, Chat) and not own.is_transcript
+    return ({"from_text": True} if was_text else {}) | ({} if answer is None else {"expected": answer})
 
 
 def unanswered(details: Fields) -> Example:
@@ -137,25 +146,40 @@ class GenerationSchema(FileSchema):
             unfinished=unfinished,
         )
 
+    def as_input(self, raw: Fields) -> tuple[Example, str | None]:
+        """The prompt and the answer of the row that was sampled from. No candidate is its right answer."""
+        prompt = unanswered(details := structure(raw, DETAILS, dict))
+        if details.get("from_text") and isinstance(prompt, Chat):
+            prompt = Text(prompt.prompt[-1]["content"], ())
+        return prompt, None if (answer := details.get("expected")) is None else str(answer)
+
     def _ordered(self, raw: Fields) -> tuple[Selection, set[str]]:
         """The distinct candidates, best first, and the texts of those that ended by themselves."""
         if not is_generated(raw, {}):
             raise RowError(f"`candidates` or `{DETAILS}` is missing, although the file's first row has them")
         details, candidates = structure(raw, DETAILS, dict), structure(raw, "candidates", list)
-        if details["format_version"] != FORMAT_VERSION:
+        if as_number(str(details["format_version"])) != FORMAT_VERSION:
             raise InputError(f"{self._name} was written by a newer Trimtab. Upgrade to read it.")
         if details.get("error") and not any(candidates):
             raise LeftOut(f"nothing was generated for it: {details['error']}")
         reasons = structure(details, FINISH_REASONS, list)
         if len(reasons) != len(candidates) or not all(isinstance(text, str | None) for text in candidates):
             raise RowError(f"`candidates` must have one text for each of `{DETAILS}.{FINISH_REASONS}`")
+        for reason in (reason for reason in reasons if reason not in (STOP, LENGTH, ERROR)):
+            raise RowError(
+                f"`{DETAILS}.{FINISH_REASONS}` has {quoted(reason, 40)}. Use {STOP}, {LENGTH} or {ERROR}"
+            )
         scores = structure(raw, str(self._scores), list) if self._has_scores else [0] * len(candidates)
         if len(scores) != len(candidates):
             raise UnreadableRating(f"it has {len(candidates)} candidates, but {len(scores)} scores")
         order = sorted(range(len(candidates)), key=lambda at: reasons[at] != STOP)  # A finished one wins a tie.
+        # A chat template would take such a text for the answer, and put empty thinking before it.
+        if not (kept := [at for at in order if not thinking.is_unfinished(candidates[at] or "")]):
+            raise LeftOut("every candidate was cut off in its thinking; raise `generation.max_new_tokens`")
         texts, merits, remarks, _ = in_order(
-            [candidates[at] for at in order], Ratings("score", [scores[at] for at in order])
+            [candidates[at] for at in kept], Ratings("score", [scores[at] for at in kept])
         )
+        remarks += [_ONLY_THINKING] * (len(kept) < len(order))
         if not texts:
             raise LeftOut("no candidate has " + ("both a text and a score" if self._has_scores else "any text"))
         finished = {
