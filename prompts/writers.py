@@ -129,6 +129,7 @@ class FullWriter:
                 f"Score: {grade.score:.2f} of 1"
                 + (f", by the rubric {quoted(task.rubric)}" if task.rubric else "")
             )
+        lines += [f"Feedback: {quoted(grade.feedback, 1500)}"] if grade.feedback else []
         return "\n".join(lines + [f"Right answer: {quoted(target, 1500)}" for target in grade.case.targets[:1]])
 
 
@@ -149,6 +150,7 @@ class GuidedWriter:
             f"Question: {quoted(failure.message, 200)}\n"
             f"Assistant's reply: {quoted(failure.grade.reply.spoken, 120)}"
             + "".join(f"\nExpected reply: {quoted(target, 80)}" for target in failure.grade.case.targets[:1])
+            + f"\nFeedback: {quoted(failure.grade.feedback, 120)}" * bool(failure.grade.feedback)
             for failure in proposal.failures[: self._SHOWN]
         )
         text = (

@@ -37,7 +37,7 @@ class EvalData(PromptTemplating, RenderingConfig):
 class AnswersConfig(Section):
     count: int = Field(default=100, ge=0)
     """How many prompts of `data` get a greedy answer, which gives the answer length, the share of answers that
-    end in EOS, and the win rate. With 0, the rows are only scored."""
+    end in EOS, the win rate and the reward. With 0, the rows are only scored."""
     draws: int = Field(default=5, ge=0)
     """Samples per prompt at temperature 1, for the sampled KL, entropy, self-BLEU and distinct-1."""
     max_new_tokens: int = Field(default=128, gt=0)

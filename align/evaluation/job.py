@@ -157,9 +157,8 @@ class EvaluationJob(Job):
             model.backend.check([request for trial in model.trials(self.tests) for request in trial.requests()])
         if isinstance(self.judge, ChatJudge):
             self.judge.model.check([])
-        for url, keys in {(model.config.base_url, model.config.variables) for model in self.models.values()}:
-            if url:
-                log.info(f"Sending requests to {url}" + f", with the key in {' and '.join(keys)}" * bool(keys))
+        for destination in {model.config.destination for model in self.models.values() if model.config.base_url}:
+            log.info(f"Sending requests to {destination}")
         if self.rows:
             self.rows.data_report.show()
         for task, cases in self.tests.items():

@@ -70,9 +70,8 @@ class GenerationJob(Job):
 
     def begin(self) -> None:
         self.model.check([])
-        if url := self.config.base_url:
-            keys = " and ".join(self.config.variables)
-            log.info(f"Sending requests to {url}" + f", with the key in {keys}" * bool(keys))
+        if self.config.base_url:
+            log.info(f"Sending requests to {self.config.destination}")
         self.prompts.report.show()
         for note in self.reward.notes if self.reward else ():
             log.info(note)

@@ -108,7 +108,7 @@ class PromptSource:
 
     def _row(self, number: int, rendered: RenderedRecord) -> PromptRow:
         record, example, row, note = rendered
-        rollout = example and Rollout(record, example, self._schema.expected(record))
+        rollout = Rollout(record, example, self._schema.expected(record)) if example else None
         return PromptRow(number, record, example and self._asking.as_rendered(example), row, note, rollout)
 
     def as_json(self) -> dict[str, Any]:

@@ -71,6 +71,11 @@ class ChatModelConfig(Section):
         names = [self.api_key_env, *map(variable_in, strings_in([query, self.headers, self.extra_body]))]
         return tuple(dict.fromkeys(filter(None, names)))
 
+    @property
+    def destination(self) -> str:
+        """For a message: where a served model's requests go, and which secrets go with them."""
+        return f"{self.base_url}" + f", with the key in {' and '.join(self.variables)}" * bool(self.variables)
+
     def sampling(self, default: Sampling) -> Sampling:
         return default._replace(**self.model_dump(include=set(Sampling._fields), exclude_none=True))
 

@@ -85,8 +85,7 @@ class Reward:
             self._models += [judge.model] * judge.model.is_local
             self._fingerprints.append(judge.model.fingerprint)
             if config.base_url:
-                keys = f", with the key in {' and '.join(config.variables)}" * bool(config.variables)
-                self.notes.append(f"Sending the judge's requests to {config.base_url}{keys}")
+                self.notes.append(f"Sending the judge's requests to {config.destination}")
             config = config.model_copy(update={"revision": judge.model.revision})
             is_folder = judge.model.is_local and not config.revision
             model = judge.model.fingerprint if is_folder else [config.base_url, config.name, config.revision]

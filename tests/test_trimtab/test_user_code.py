@@ -4,13 +4,16 @@ import json
 import shutil
 from pathlib import Path
 from statistics import fmean, stdev
+from types import SimpleNamespace
 
 import pytest
 from scipy import stats
 from trl.rewards import think_format_reward
 
 import trimtab
+from lmbase.chat.requests import Reply
 from lmbase.runs import read_lines
+from prompts.writers import Failure, FullWriter, GuidedWriter
 from tests import tiny
 from tests.server import completion
 from trimtab import InputError
@@ -73,6 +76,14 @@ def test_a_function_scores_a_task_without_targets_and_its_feedback_is_shown(proj
     feedback = {row["prompt"]: row["model"]["feedback"] for row in read_lines(run, "rows.jsonl")}
     assert feedback["boats"] == "<b>5 letters"
     assert "&lt;b&gt;5 letters" in run.report_path.read_text()
+
+
+@pytest.mark.parametrize("writer", [FullWriter, GuidedWriter])
+def test_the_optimizer_is_shown_the_feedback(writer):
+    task = trimtab.Task("words", train=ROWS, metric=lambda reply, row: (0, "Too loud."))
+    failure = Failure(task, "{input}", task.metric.grade(task.parts["train"].cases[0], Reply("TEA")))
+    proposal = SimpleNamespace(failures=[failure], parent=SimpleNamespace(text=""), task=None, system="")
+    assert 'Feedback: "Too loud."' in writer().analysis(proposal).messages[0]["content"]
 
 
 def test_a_task_refuses_a_score_on_another_scale(project):
