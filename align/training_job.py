@@ -60,8 +60,7 @@ class TrainingJob(Job):
         self.data = render_splits(data, recipe.data, self.template, recipe.seed, limit_eval=limit_eval)
         self.setup.fit_to(self.data.train)
         self.recipe = recipe = self.setup.recipe
-        for rows in (self.data.train, self.data.held_out):
-            self.setup.check_lengths(rows)
+        self._check_lengths()
         if recipe.train.eval_kl and not self.data.held_out:
             raise InputError("`train.eval_kl` needs held-out rows, and there are none. Set `data.eval`.")
         if self.arguments.eval_strategy != "no" and not self.data.held_out:
@@ -87,6 +86,10 @@ class TrainingJob(Job):
             recipe.model_copy(update={"revision": source.revision, "train": train, "data": used})
         )
         self.data_record, self.model_fingerprint = self.data.as_json(), source.fingerprint()
+
+    def _check_lengths(self) -> None:
+        for rows in (self.data.train, self.data.held_out):
+            self.setup.check_lengths(rows)
 
     @property
     def arguments(self) -> Any:

@@ -175,13 +175,17 @@ class _FiniteLogits(LogitsProcessor):
         return torch.where(is_finite, scores, 0)  # Sampling from NaN would fail an assertion on the GPU.
 
 
-def not_finite(name: str, dtype: torch.dtype) -> InputError:
+class LogitsNotFinite(InputError):
+    """A trainer tells it from other errors, because there the cause is usually its own steps."""
+
+
+def not_finite(name: str, dtype: torch.dtype) -> LogitsNotFinite:
     if dtype == torch.float16:
-        return InputError(
+        return LogitsNotFinite(
             f"{name} overflows FP16, which is the default on a GPU without BF16. Set the environment variable "
             f"{FP16_SWITCH}=0 to run it in fp32, which takes twice the memory, or use a GPU with BF16."
         )
-    return InputError(f"{name} gives logits that are not finite. Check that its weights are not damaged.")
+    return LogitsNotFinite(f"{name} gives logits that are not finite. Check that its weights are not damaged.")
 
 
 def stop_ids(model: Any, template: Template) -> list[int]:

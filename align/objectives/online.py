@@ -13,6 +13,7 @@ and a step's loss is the mean over all its tokens, as in DAPO (arXiv 2503.14476)
 
 from collections.abc import MutableMapping, Sequence
 from itertools import islice
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from align.config import TrainingRecipe
 from align.objectives.base import Logps, Losses, Objective
 from align.objectives.divergences import DIVERGENCES
 from align.objectives.groups import Group
-from align.objectives.rankings import pair_labels, temperature_for
+from align.objectives.rankings import is_near_tie, pair_labels, temperature_for
 from lmbase.data.config import DataConfig, PromptTemplating
 from lmbase.data.rows import PROMPTS, Row
 from lmbase.metrics.intervals import Floats
@@ -106,6 +107,12 @@ class OnlineRecipe(TrainingRecipe):
                 "would gather every layer again for each sampled token. Remove it: several processes then use "
                 "DDP. To save memory, use `lora` and `quant`.",
             )
+        if self.train.optim == "koala":
+            raise SettingError(
+                "train.optim",
+                "is koala, which needs the loss's least value, and that changes with each step's samples. "
+                "Use another optimizer.",
+            )
         if self.train.eval_kl:
             raise SettingError("train.eval_kl", "has no effect, because the KL is always measured. Remove it.")
         if "max_new_tokens" in self.samples.model_dump(exclude_defaults=True):
@@ -164,6 +171,14 @@ class Online(Objective):
         """Of the soft labels. It does not matter until some group's rewards have differed."""
         deviation = (saved["variances"] / saved["groups"]) ** 0.5 if "groups" in saved else 1.0
         return self.settings.score_temperature or temperature_for(deviation)
+
+    def label_metrics(self, rewards: Floats, saved: MutableMapping[str, float]) -> dict[str, float]:
+        """How the temperature of BPO's labels suits those of a step's groups whose rewards differ."""
+        if not self.is_pairwise or not len(differing := rewards[~are_equal(rewards)]):
+            return {}
+        temperature, spreads = self.temperature(saved), np.nanmax(differing, 1) - np.nanmin(differing, 1)
+        near_ties = fmean(is_near_tie(spread, temperature) for spread in spreads.tolist())
+        return {"score_temperature": temperature, "frac_near_ties": near_ties}
 
     def weight(self, row: Row) -> int:
         return len(row.answers) if self.is_pairwise else sum(sequence.count for sequence in row.sequences)

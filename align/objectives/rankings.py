@@ -72,8 +72,12 @@ def better_temperature(scores: Sequence[Sequence[float]], temperature: float) ->
 
     A single outlier can set the default that high, and a stored recipe may have one for scores in another unit.
     """
-    is_near_tie = median(max(own) - min(own) for own in scores) < _NEAR_TIE * temperature
-    return temperature_for(median(map(_deviation, scores))) if is_near_tie else None
+    is_too_high = is_near_tie(median(max(own) - min(own) for own in scores), temperature)
+    return temperature_for(median(map(_deviation, scores))) if is_too_high else None
+
+
+def is_near_tie(difference: float, temperature: float) -> bool:
+    return difference < _NEAR_TIE * temperature
 
 
 def _deviation(scores: Sequence[float]) -> float:

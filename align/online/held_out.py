@@ -44,7 +44,8 @@ class HeldOutRewards:
             for prompt, result in islice(zip(self._prompts, self._results, strict=True), self._shown)
         ]
         metrics = {"before": self.before, "eval": after, "change": change, "samples": samples}
-        metrics |= {"warnings": [*warnings.values(), *_losses_of_reward(change)]}
+        unscored = symptoms.unscored(self._at_start, at_end)
+        metrics |= {"warnings": [*warnings.values(), *unscored, *_losses_of_reward(change)]}
         return metrics | {"trained_on": list(map(place_of, self._overlap))}, self._results
 
     def _answer(self, role: str, when: str) -> tuple[dict[str, Any], symptoms.Statistics]:

@@ -23,6 +23,7 @@ from lmbase.data.records import place_of
 from lmbase.data.rendering import Renderer, question_of
 from lmbase.data.rows import Row
 from lmbase.errors import InputError
+from lmbase.metrics.intervals import Floats
 from lmbase.progress import Progress
 from lmbase.rewards.reward import Reward
 from lmbase.runs import RunWriter
@@ -39,6 +40,7 @@ class OnlineJob(TrainingJob):
         self._reward, self.extra_record = reward, reward.record
         self.stored_recipe["reward"] = reward.stored
         self._preview["notes"] += reward.notes
+        self._preview["notes"] += self._crowded_prompts()
         data, recipe, context = self.data, self.recipe, self.setup.context
         renderer = Renderer(self.template, recipe.data.max_length, verbatim=recipe.data.verbatim)
         train, held = (
@@ -49,6 +51,30 @@ class OnlineJob(TrainingJob):
         self.data = replace(data, train=train.groups(data.train), held_out=held.groups(data.held_out))
         if recipe.generation.eval_n != type(recipe.generation)().eval_n and not data.held_out:
             raise InputError("`generation.eval_n` has no effect, because no rows are held out. Remove it.")
+
+    @property
+    def _longest_prompt(self) -> int:
+        """That leaves room for an answer, or else half the context."""
+        context = self.setup.context or 0
+        return max(context - self.recipe.generation.max_new_tokens, context // 2)
+
+    def _check_lengths(self) -> None:
+        for rows in (self.data.train, self.data.held_out):
+            self.setup.check_lengths(rows, self._longest_prompt)
+
+    def _crowded_prompts(self) -> list[str]:
+        if not (context := self.setup.context):
+            return []
+        rows = chain(self.data.train.distinct().summaries(), self.data.held_out.summaries())
+        lengths = [row.lengths[0] for row in rows if row.lengths[0] > self._longest_prompt]
+        if not lengths:
+            return []
+        return [
+            f"Prompts that leave less than `generation.max_new_tokens` of the model's context length of "
+            f"{context:,}: {len(lengths):,}. Their answers are cut off sooner, the shortest after "
+            f"{context - max(lengths):,} tokens. To truncate the prompts instead, set "
+            f"`data.max_length: {self._longest_prompt}`."
+        ]
 
     def _trainer(self, rows: Sequence[Row], folder: RunWriter) -> PackedTrainer:
         sampling, template = self.recipe.generation, self.template
@@ -69,6 +95,11 @@ class OnlineJob(TrainingJob):
         return super()._basis() | {"reward": f"{self._reward.identity}, {how}"}
 
 
+def _spread(rewards: Floats) -> float:
+    scored = rewards[~np.isnan(rewards)]
+    return float(np.ptp(scored)) if len(scored) else -1.0
+
+
 class _SampleWatcher(TrainerCallback):
     """Now and then it logs one prompt's best and worst answer. It gives each warning as soon as that applies."""
 
@@ -78,7 +109,7 @@ class _SampleWatcher(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step = state.global_step
         if step in (1, state.max_steps) or step % max(state.max_steps // _SHOWN_STEPS, 1) == 0:
-            prompt, own = max(self._trainer.latest, key=lambda pair: np.ptp(np.nan_to_num(pair[1].rewards)))
+            prompt, own = max(self._trainer.latest, key=lambda pair: _spread(pair[1].rewards))
             order = [at for at in np.argsort(own.rewards).tolist() if not np.isnan(own.rewards[at])] or [0]
             answers = {
                 name: {"text": own.completions[at].text, "reward": None if np.isnan(reward) else float(reward)}

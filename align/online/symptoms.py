@@ -10,8 +10,10 @@ from align.objectives.online import are_equal
 from align.online.sampling import Rewarded
 
 Statistics = Mapping[str, float]
+_CONSTANT_STEPS = 5
 # In logged steps. A policy often passes through a degenerate state early on, so that must last to be a warning.
-_CONSTANT_STEPS, _WINDOW = 5, 10
+_WINDOW = 10
+_MOST_NEAR_TIES, _TEMPERATURE_JUMP = 0.7, 3
 _PHRASE = 3  # tokens
 # For each sign of degeneration: the least that it must rise by, the least that it must reach, and its description.
 _SIGNS = {
@@ -36,6 +38,7 @@ def statistics_of(groups: Sequence[Rewarded]) -> dict[str, float]:
         found["completions/commonest_ratio"] = max(Counter(own.text for own in answers).values()) / len(answers)
     return found | {
         "frac_reward_zero_std": float(are_equal(rewards).mean()),
+        "frac_reward_none": float(np.isnan(rewards).mean()),
         "completions/mean_length": fmean(len(own.ids + own.stop) for own in answers),
         "completions/clipped_ratio": fmean(not own.stopped for own in answers),
         "completions/empty_ratio": fmean(not own.text for own in answers),
@@ -63,21 +66,47 @@ def degeneration(before: Statistics, after: Statistics) -> dict[str, str]:
 def of_log(history: Sequence[Statistics], *, is_finished: bool = False) -> dict[str, str]:
     """The warnings that a trainer's log calls for, by their cause."""
     steps = [entry for entry in history if "frac_reward_zero_std" in entry and "loss" in entry]
-    if not steps or (len(steps) < _CONSTANT_STEPS and not is_finished):
+    if not steps or (steps[-1]["step"] < _CONSTANT_STEPS and not is_finished):
         return {}
     if all(entry["frac_reward_zero_std"] == 1 for entry in steps):
         return {"constant": " ".join(_constant_reward(steps))}
     size = min(_WINDOW, len(steps) // 2) if is_finished or len(steps) >= 2 * _WINDOW else 0
-    return degeneration(_means(steps[:size]), _means(steps[-size:])) if size else {}
+    found = degeneration(_means(steps[:size]), _means(steps[-size:])) if size else {}
+    return found | _near_ties([entry for entry in steps if "frac_near_ties" in entry])
+
+
+def _near_ties(steps: Sequence[Statistics]) -> dict[str, str]:
+    """Near ties also come when a model has learnt its task, but not from the start, nor with a new temperature."""
+    if len(steps) < _WINDOW:
+        return {}
+    first, last = (fmean(entry["frac_near_ties"] for entry in own) for own in (steps[:_WINDOW], steps[-_WINDOW:]))
+    temperatures = [entry["score_temperature"] for entry in steps]
+    has_jumped = temperatures[-1] > _TEMPERATURE_JUMP * min(temperatures)
+    if last <= _MOST_NEAR_TIES or not (first > _MOST_NEAR_TIES or has_jumped):
+        return {}
+    return {
+        "near_ties": f"At a score temperature of {temperatures[-1]:.3g}, the best and the worst answer nearly tie "
+        f"in {last:.0%} of the groups whose rewards differ, so the model learns little from them. A few extreme "
+        "rewards can set the default that high. Clip the reward, or set a lower `loss.score_temperature`."
+    }
+
+
+def unscored(before: Statistics, after: Statistics) -> list[str]:
+    """A model can raise its mean reward by getting None in place of a low one."""
+    shares = before["frac_reward_none"], after["frac_reward_none"]
+    warning = (
+        "The reward was None for {:.0%} of the held-out samples before training, and for {:.0%} after it. The "
+        "held-out reward leaves those out, and they teach nothing. To discourage such answers, score them low."
+    )
+    return [warning.format(*shares)] * any(shares)
 
 
 def _constant_reward(steps: Sequence[Statistics]) -> Iterator[str]:
     means = _means(steps)
-    rewards = {round(entry["reward"], 9) for entry in steps if "reward" in entry}
-    if not rewards:
+    if "reward" not in means:
         yield "The reward has been None for every answer, so the model learns nothing."
-    elif len(rewards) == 1 and not means.get("reward_std"):
-        yield f"The reward has been constant, at {rewards.pop():g}, so the model learns nothing."
+    elif _is_constant([entry for entry in steps if "reward" in entry]):
+        yield f"The reward has been constant, at {means['reward']:g}, so the model learns nothing."
     else:
         yield "All the answers to a prompt have had equal rewards, for every prompt, so the model learns nothing."
     if means["completions/clipped_ratio"] > 0.5:
@@ -88,7 +117,12 @@ def _constant_reward(steps: Sequence[Statistics]) -> Iterator[str]:
     )
 
 
+def _is_constant(steps: Sequence[Statistics]) -> bool:
+    ends = [entry["reward"] + deviation for entry in steps for deviation in (0, entry.get("reward_std", 0))]
+    return bool(are_equal(np.array([ends])).all())
+
+
 def _means(steps: Sequence[Statistics]) -> dict[str, float]:
-    names = ("reward", "reward_std", *_SIGNS)
+    names = ("reward", *_SIGNS)
     values = {name: [entry[name] for entry in steps if name in entry] for name in names}
     return {name: fmean(own) for name, own in values.items() if own}

@@ -4,8 +4,8 @@ A step is one round of sampling, however often it then updates the weights. Its 
 So no sample outlives its step, and a checkpoint needs to hold none.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput
 
 from align.objectives.groups import Group
@@ -23,8 +24,7 @@ from align.training.accumulator import MetricAccumulator
 from align.training.trainer import Batch, PackedTrainer
 from lmbase.data.rows import Row
 from lmbase.data.templates import Template
-from lmbase.devices import to_device
-from lmbase.errors import InputError
+from lmbase.errors import TrainingError
 from lmbase.generation import Sampler
 from lmbase.patching import patched
 from lmbase.rewards.reward import Reward
@@ -33,6 +33,7 @@ from lmbase.rewards.reward import Reward
 _CPU_ANSWER_TOKENS = 2048
 _HELD_OUT_ROWS_AT_ONCE = 64
 _TRAINING, _HELD_OUT = 0, 1  # in a seed
+_OWES_EVALUATION = "owes_evaluation"  # in a checkpoint that was written because its evaluation failed
 
 
 class OnlineTrainer(PackedTrainer):
@@ -53,16 +54,32 @@ class OnlineTrainer(PackedTrainer):
         self.latest: list[tuple[Group, Rewarded]] = []  # the last step's samples
 
     @cached_property
-    def sample(self) -> RewardedSampler:
-        def trl_arguments() -> dict[str, Any]:
-            return {"trainer_state": self.state, "log_metric": lambda name, value: self._log_values({name: value})}
+    def _sampler(self) -> Sampler:
+        return Sampler(self.scorer, self._template)
 
-        sampler = Sampler(self.scorer, self._template)
-        return RewardedSampler(sampler, self._reward, self.sampling.max_new_tokens, self._cache, trl_arguments)
+    @property
+    def _sample(self) -> RewardedSampler:
+        length, log_metric = self.sampling.max_new_tokens, self._accumulator.add_number
+        return RewardedSampler(self._sampler, self._reward, length, self._cache, self.state, log_metric)
 
-    def _log_values(self, values: dict[str, float]) -> None:
-        tensor = to_device(list(map(float, values.values())), self.args.device, torch.float32)
-        self._accumulator.add(dict(zip(values, tensor, strict=True)))
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self.add_callback(_EvaluationRepeater(self))  # last, as the others must have begun
+        return super().train(*args, **kwargs)
+
+    def repeat_failed_evaluation(self) -> None:
+        if self._saved.values.pop(_OWES_EVALUATION, False) and self.args.eval_strategy != "no":
+            self.evaluate_now()
+
+    @contextmanager
+    def _keeping_steps(self, **to_save: float) -> Iterator[None]:
+        """If sampling or the reward fails, it does so in every process, though not always with the same error."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_in_train and not isinstance(error, TrainingError):  # After that, the weights are no good.
+                self._saved.values.update(to_save)
+                self.checkpoint_now()
+            raise
 
     def tempered(self) -> AbstractContextManager[None]:
         """The policy that trains is the one that is sampled from, and the reference has the same temperature."""
@@ -82,16 +99,12 @@ class OnlineTrainer(PackedTrainer):
     def _sampled_groups(self, prompts: list[Group]) -> list[Row]:
         objective, seed = self._objective, [self.args.seed, _TRAINING, self.state.global_step]
         getattr(self.optimizer, "train", lambda: None)()  # A schedule-free optimizer swaps the weights.
-        try:
-            found = self.sample(prompts, self.sampling.n, self.sampling.temperature, seed)
-        except (InputError, OSError):  # The reward failed, in every process, and the weights are the last step's.
-            self.checkpoint_now()
-            raise
-        targets = objective.targets(np.stack([own.rewards for own in found]), self._saved.values)
-        logged = statistics_of(found)
-        if objective.is_pairwise:
-            logged["score_temperature"] = objective.temperature(self._saved.values)
-        self._log_values(logged)
+        with self._keeping_steps():
+            found = self._sample(prompts, self.sampling.n, self.sampling.temperature, seed)
+        rewards, saved = np.stack([own.rewards for own in found]), self._saved.values
+        targets = objective.targets(rewards, saved)
+        for name, value in (statistics_of(found) | objective.label_metrics(rewards, saved)).items():
+            self._accumulator.add_number(name, value)
         self.latest = list(zip(prompts, found, strict=True))
         return [own.in_group(prompt, theirs) for (prompt, own), theirs in zip(self.latest, targets, strict=True)]
 
@@ -141,14 +154,14 @@ class OnlineTrainer(PackedTrainer):
         for start in range(0, len(prompts), _HELD_OUT_ROWS_AT_ONCE):
             own, seed = prompts[start : start + _HELD_OUT_ROWS_AT_ONCE], [self.args.seed, _HELD_OUT, start]
             progress(start)
-            sampled += self.sample(own, sampling.eval_n, sampling.temperature, seed)
-            greedy += self.sample(own, 1, 0.0, seed)
+            sampled += self._sample(own, sampling.eval_n, sampling.temperature, seed)
+            greedy += self._sample(own, 1, 0.0, seed)
         progress(len(prompts))
         return sampled, greedy
 
     def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
         getattr(self.optimizer, "eval", lambda: None)()
-        with patched(self, _accumulator=MetricAccumulator()):
+        with self._keeping_steps(**{_OWES_EVALUATION: 1}), patched(self, _accumulator=MetricAccumulator()):
             sampled, greedy = map(statistics_of, self.answer_held_out(self.eval_dataset))
             means = self._means() | sampled
         means |= {"greedy_reward": greedy["reward"]} if "reward" in greedy else {}
@@ -156,6 +169,14 @@ class OnlineTrainer(PackedTrainer):
         return EvalLoopOutput(
             predictions=None, label_ids=None, metrics=metrics, num_samples=len(self.eval_dataset)
         )
+
+
+class _EvaluationRepeater(TrainerCallback):
+    def __init__(self, trainer: OnlineTrainer) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._trainer.repeat_failed_evaluation()
 
 
 def _groups(rows: Sequence[Row]) -> list[Group]:

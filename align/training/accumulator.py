@@ -23,6 +23,10 @@ class MetricAccumulator:
             self._unread.append((name, tensor.detach().sum(dtype=torch.float32)))
             self._counts[name] += tensor.numel()
 
+    def add_number(self, name: str, value: float) -> None:
+        self._sums[name] += float(value)
+        self._counts[name] += 1
+
     def read(self, *others: Tensor) -> list[Tensor]:
         """Brings the sums to the host. Other fp32 tensors may come in the same copy, and are returned."""
         found = to_host([*others, *(total for _, total in self._unread)])

@@ -122,8 +122,10 @@ class Fitting:
             if is_open:
                 choices, overrides = replace(choices, **change), [*overrides, override]
                 yield choices, overrides
+        # `data.max_length` does not limit an answer that is sampled.
+        sampled = max(s.count for s in sequences_of(self._longest)) * self._setup.objective.samples_answers
         while length >= _SHORTEST_ADVISED:
-            yield replace(choices, max_length=length), [*overrides, f"data.max_length={length}"]
+            yield replace(choices, max_length=length + sampled), [*overrides, f"data.max_length={length}"]
             length //= 2
 
     def _estimate(self, choices: _Choices, free_bytes: float | None) -> _MemoryEstimate:

@@ -60,7 +60,8 @@ class TrainingSetup:
 
     @property
     def can_shard(self) -> bool:
-        return not (self._optimizer or self.objective.kl_budget) and self.arguments.optim in SHARDED_OPTIMIZERS
+        is_ruled_out = self._optimizer or self.objective.kl_budget or self.objective.samples_answers
+        return not is_ruled_out and self.arguments.optim in SHARDED_OPTIMIZERS
 
     def resume(self, paths: dict[str, Any]) -> None:
         """Computes as a run with these recorded `paths` began, whatever this machine would choose."""
@@ -95,13 +96,14 @@ class TrainingSetup:
             for name, value in fitted.settings if isinstance(self.arguments, BPOConfig) else ():
                 setattr(self.arguments, name, value)
 
-    def check_lengths(self, rows: Sequence[Row]) -> None:
+    def check_lengths(self, rows: Sequence[Row], advised: int | None = None) -> None:
+        """`advised` replaces the context length as the `data.max_length` to advise."""
         lengths = (len(sequence.ids) for sequence in sequences_of(among_largest(rows, 1)))
         longest, limit = max(lengths, default=0), self.context
         if limit and longest > limit:
             raise InputError(
                 f"A row has {longest} tokens, but the model's context length is {limit}. "
-                f"Set `data.max_length: {limit}`."
+                f"Set `data.max_length: {advised or limit}`."
             )
 
     def load(self, rows: Sequence[Row]) -> Any:

@@ -147,12 +147,16 @@ class TrainerBridge(Trainer):
         self.model.zero_grad()
 
     def checkpoint_now(self) -> None:
-        """Keeps the steps so far, when the next one cannot begin. Every process must call it."""
+        """Logs and keeps the steps so far, when the run cannot go on. Every process must call it."""
         step, folder = self.state.global_step, Path(self.args.output_dir)
         is_wanted = step and self.args.save_strategy != "no"
         if is_wanted and step > processes.from_first(lambda: step_of(newest_complete(folder))):
-            self._save_checkpoint(self.model, None)
-            self.callback_handler.on_save(self.args, self.state, self.control)
+            self.control.should_log, self.control.should_evaluate, self.control.should_save = True, False, True
+            self._maybe_log_save_evaluate(self._tr_loss, None, self.model, None, self.state.epoch, None, None)
+
+    def evaluate_now(self) -> None:
+        """As the training loop does, so that a schedule which follows a metric sees it too."""
+        self._evaluate(None, None)
 
     def save_shards(self, folder: Path) -> None:
         """Saves only the sharded model's weights and config. Every process must call it."""

@@ -190,7 +190,7 @@ def test_groups_without_two_different_rewards_teach_no_preference():
 def statistics(texts, reward, *, stops=True):
     answers = [Completion(text, list(map(ord, text)), [1] * stops) for text in texts]
     groups = [Rewarded(answers[at::2], np.array([reward, reward + 1.0]), {}) for at in (0, 1)]
-    return symptoms.statistics_of(groups) | {"loss": 0.0}
+    return symptoms.statistics_of(groups) | {"loss": 0.0, "step": 20}
 
 
 @pytest.mark.parametrize(
@@ -208,3 +208,38 @@ def test_a_reward_that_rises_while_the_answers_degenerate_is_a_warning(later, wo
     first = statistics(["tea", "rain", "boats", "maps"], 0)
     found = list(symptoms.of_log([first] * 10 + [later] * 10).values())
     assert [words in warning for warning in found] == [True] * bool(words)
+
+
+def logged(rewards_of_steps, **settings):
+    objective, saved, history = Online(OnlineLossConfig(**settings)), {}, []
+    for step, rewards in enumerate(np.array(rewards_of_steps, np.float64), 1):
+        objective.targets(rewards, saved)
+        groups = [Rewarded([Completion(str(at), [at], [1]) for at in range(len(own))], own, {}) for own in rewards]
+        entry = symptoms.statistics_of(groups) | objective.label_metrics(rewards, saved)
+        history.append(entry | {"loss": 0.0, "step": step})
+    return history
+
+
+PLAIN, OUTLIER, LEARNT = [[0, 1], [1, 0]], [[0, 1], [-1000, 0]], [[1, 0.999], [0.998, 1]]
+
+
+@pytest.mark.parametrize(
+    ("history", "warns"),
+    [
+        (logged([OUTLIER] + [PLAIN] * 9), True),
+        (logged([PLAIN] * 30 + [OUTLIER] + [PLAIN] * 9), True),
+        (logged([PLAIN] * 10, score_temperature=5), True),
+        (logged([OUTLIER] + [PLAIN] * 9, score_temperature=0.5), False),
+        (logged([OUTLIER] + [PLAIN] * 9, method="grpo"), False),
+        (logged([PLAIN] * 10 + [LEARNT] * 30), False),
+    ],
+)
+def test_a_score_temperature_that_flattens_most_groups_is_a_warning(history, warns):
+    assert list(symptoms.of_log(history)) == ["near_ties"] * warns
+
+
+def test_a_constant_reward_is_noticed_despite_rounding_and_rare_logging():
+    [entry] = logged([[[0.1] * 4] * 3])
+    assert entry["reward_std"] > 0
+    assert "constant, at 0.1," in symptoms.of_log([entry | {"step": 50}])["constant"]
+    assert "equal rewards" in symptoms.of_log(logged([[[0, 0], [1, 1]]] * 5))["constant"]

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from statistics import fmean
 
@@ -5,6 +6,10 @@ import pytest
 import torch
 
 import trimtab
+from align.online.sampling import RewardedSampler
+from align.training import gpu_fit
+from lmbase.errors import TrainingError
+from lmbase.memory import OutOfMemory
 from lmbase.runs import read_lines
 from recipes.checks import one_word
 from tests import tiny
@@ -91,6 +96,92 @@ def test_a_run_resumed_after_ctrl_c_or_a_failed_reward_equals_an_unbroken_one(re
     assert run.metrics["eval"] == unbroken.metrics["eval"]
 
 
+@pytest.mark.parametrize(
+    ("step", "replies", "train"),
+    [
+        (3, 8, {"logging_steps": 2}),
+        (3, 4, {"eval_strategy": "epoch", "save_strategy": "epoch"}),
+        (2, 4, {"eval_steps": 1, "early_stopping_patience": 1, "extra": {"greater_is_better": False}}),
+        (5, 4, {"eval_steps": 5}),
+    ],
+)
+def test_a_reward_that_fails_in_a_step_or_an_evaluation_loses_no_step_and_no_metric(recipe, step, replies, train):
+    def fragile(completions, trainer_state, **_):
+        if Path("broken").exists() and trainer_state.global_step == step and replies in (8, len(completions)):
+            raise KeyError
+        return [trainer_state.global_step + len(str(own)) / 100 for own in completions]
+
+    recipe |= {"reward": fragile, "train": recipe["train"] | train}
+    unbroken = trimtab.run(recipe, {"output": "unbroken"})
+    Path("broken").touch()
+    with pytest.raises(InputError, match="KeyError"):
+        trimtab.run(recipe)
+    Path("broken").unlink()
+    run = trimtab.run(recipe)
+    ours, theirs = (read_lines(own, "log.jsonl") for own in (run, unbroken))
+    assert [entry["step"] for entry in ours if entry["event"] == "resumed"] == [step]
+    assert torch.equal(weights(run.path), weights(unbroken.path))
+    assert run.metrics["train"] | {"seconds": 0} == pytest.approx(unbroken.metrics["train"] | {"seconds": 0})
+    evaluations = [[(e["step"], e["eval_reward"]) for e in log if e["event"] == "eval"] for log in (ours, theirs)]
+    assert evaluations[0] == evaluations[1]
+
+
+def test_running_out_of_memory_while_sampling_keeps_the_finished_steps(recipe, monkeypatch):
+    def completions(self, *arguments, sample=RewardedSampler._completions):
+        if self.state.global_step == 2:
+            raise torch.OutOfMemoryError
+        return sample(self, *arguments)
+
+    monkeypatch.setattr(RewardedSampler, "_completions", completions)
+    with pytest.raises(OutOfMemory):
+        trimtab.run(recipe)
+    assert Path("run/checkpoints/checkpoint-2").is_dir()
+
+
+def test_a_model_that_diverges_is_a_failed_training_which_a_sweep_survives(recipe):
+    with pytest.raises(TrainingError, match=r"logits are not finite after 1 steps.*Lower the learning rate"):
+        trimtab.run(recipe, {"lora": None, "train.learning_rate": 1e30})
+    assert not list(Path("run").glob("checkpoints/*"))
+
+
+def test_a_huge_reward_is_logged_as_it_is_or_refused(recipe):
+    run = trimtab.run(recipe, {"reward": lambda reply, row: 1e50, "train.max_steps": 1})
+    assert [entry["reward"] for entry in steps_of(run) if "loss" in entry] == [pytest.approx(1e50)]
+    with pytest.raises(InputError, match=r"is -1e\+200 for the row at line \d+.*Clip"):
+        trimtab.run(recipe, {"reward": lambda reply, row: -1e200, "output": "other"})
+
+
+def test_answers_without_a_reward_are_counted_and_are_not_shown_as_the_worst(recipe):
+    def partly(completions, **_):
+        """Only the second prompt's rewards differ."""
+        return [[None, 9, 9, 9, 1, 2, 1, 1][at % 8] for at in range(len(completions))]
+
+    run = trimtab.run(recipe, {"reward": partly, "train.max_steps": 1})
+    samples, step = steps_of(run)
+    assert (step["frac_reward_none"], samples["best"]["reward"], samples["worst"]["reward"]) == (2 / 12, 2, 1)
+    assert "None for 12% of the held-out samples before training" in run.metrics["warnings"][0]
+
+
+def test_prompts_that_leave_their_answers_too_little_of_the_context_are_counted(command):
+    tiny.make_model("gpt2", n_positions=48).save_pretrained("short")
+    tiny.make_tokenizer(None).save_pretrained("short")
+    tiny.write_jsonl(Path("long.jsonl"), [{"topic": " tea" * count} for count in (1, 2, 60, 70)])
+    check = "check", "r.yaml", "--json", "model=short", "data.train=long.jsonl", "generation.max_new_tokens=20"
+    assert "Set `data.max_length: 28`" in command(*check)[2]
+    crowded, roomy = (json.loads(command(*check, f"data.max_length={n}")[1])["model"]["notes"] for n in (48, 28))
+    assert "context length of 48: 2. Their answers are cut off sooner" in crowded[-1]
+    assert crowded[:-1] == roomy
+
+
+def test_check_does_not_advise_sharding_which_an_online_run_refuses(command, monkeypatch):
+    def fits_only_in_shards(self, choices, free_bytes):
+        return gpu_fit._MemoryEstimate(1e15 * (choices.shards == 1), 512)
+
+    monkeypatch.setattr(gpu_fit.Fitting, "_estimate", fits_only_in_shards)
+    cards = json.loads(command("check", "r.yaml", "--json")[1])["estimates"]["gpus"]
+    assert [card["fsdp_gpus"] for card in cards] == [None] * 3
+
+
 def test_the_batch_size_counts_prompts_and_each_step_samples_anew(recipe):
     calls = []
 
@@ -175,6 +266,7 @@ def test_a_sweep_maximizes_the_held_out_reward(recipe):
         ({"generation.temperature": 0}, "generation.temperature"),
         ({"samples.max_new_tokens": 9}, "Use `generation.max_new_tokens`"),
         ({"train.fsdp": True}, "several processes then use DDP"),
+        ({"train.optim": "koala"}, "changes with each step's samples"),
         ({"lora.dropout": 0.1}, "without dropout"),
         ({"generation.eval_n": 3, "data.eval_fraction": 0}, "no rows are held out"),
     ],
