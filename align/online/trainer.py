@@ -24,7 +24,7 @@ from align.training.accumulator import MetricAccumulator
 from align.training.trainer import Batch, PackedTrainer
 from lmbase.data.rows import Row
 from lmbase.data.templates import Template
-from lmbase.errors import TrainingError
+from lmbase.errors import TrainingError, UserCodeError
 from lmbase.generation import Sampler
 from lmbase.patching import patched
 from lmbase.rewards.reward import Reward
@@ -163,8 +163,13 @@ class OnlineTrainer(PackedTrainer):
         getattr(self.optimizer, "eval", lambda: None)()
         with self._keeping_steps(**{_OWES_EVALUATION: 1}), patched(self, _accumulator=MetricAccumulator()):
             sampled, greedy = map(statistics_of, self.answer_held_out(self.eval_dataset))
-            means = self._means() | sampled
-        means |= {"greedy_reward": greedy["reward"]} if "reward" in greedy else {}
+            means = self._means() | sampled | ({"greedy_reward": greedy["reward"]} if "reward" in greedy else {})
+            followed = (self.args.metric_for_best_model or "").removeprefix("eval_")
+            if followed in self._objective.selection_metrics and followed not in means:
+                raise UserCodeError(
+                    f"The best step or the schedule follows the held-out `{followed}`, but the reward was None "
+                    "for all those answers. Give them a number, then run the same command to go on."
+                )
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in means.items()}
         return EvalLoopOutput(
             predictions=None, label_ids=None, metrics=metrics, num_samples=len(self.eval_dataset)

@@ -83,6 +83,8 @@ def _arguments(recipe: TrainingRecipe, objective: Objective) -> Any:
     }
     if train.keeps_best:
         values |= _for_best_step(train, objective)
+    if follows_metric := train.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+        values.setdefault("metric_for_best_model", objective.selection_metrics[0])
     if train.fsdp and processes.count() > 1:  # One process's share is the whole.
         values["fsdp"] = True
     if not (train.use_cpu or train.bf16) and devices.inference_place()[1] == torch.float16:
@@ -106,6 +108,8 @@ def _arguments(recipe: TrainingRecipe, objective: Objective) -> Any:
             raise InputError(f"`train.extra.{key}` is only for `BPOTrainer`, because {reason}. Remove it.")
     try:
         arguments = kind(**values | train.extra | {"load_best_model_at_end": False})  # `BestStep` does it.
+        if follows_metric and arguments.greater_is_better:  # Left to itself, the schedule takes lower for better.
+            arguments.lr_scheduler_kwargs = {"mode": "max"} | (arguments.lr_scheduler_kwargs or {})
         _try_components(arguments)
     except (ValueError, TypeError, ImportError, RuntimeError) as error:
         raise InputError(f"In `train`: {first_line(error)}") from error

@@ -173,13 +173,16 @@ def test_prompts_that_leave_their_answers_too_little_of_the_context_are_counted(
     assert crowded[:-1] == roomy
 
 
-def test_check_does_not_advise_sharding_which_an_online_run_refuses(command, monkeypatch):
-    def fits_only_in_shards(self, choices, free_bytes):
-        return gpu_fit._MemoryEstimate(1e15 * (choices.shards == 1), 512)
+def test_check_advises_neither_sharding_nor_a_max_length_that_the_answers_exceed(command, monkeypatch):
+    def estimate(self, choices, free_bytes):
+        fits = choices.shards > 1 or (choices.max_length or 9999) <= 1024
+        return gpu_fit._MemoryEstimate(0 if fits else 1e15, 512)
 
-    monkeypatch.setattr(gpu_fit.Fitting, "_estimate", fits_only_in_shards)
-    cards = json.loads(command("check", "r.yaml", "--json")[1])["estimates"]["gpus"]
-    assert [card["fsdp_gpus"] for card in cards] == [None] * 3
+    monkeypatch.setattr(gpu_fit.Fitting, "_estimate", estimate)
+    cards = json.loads(command("check", "r.yaml", "--json", "generation.max_new_tokens=1500")[1])["estimates"][
+        "gpus"
+    ]
+    assert [(card["fsdp_gpus"], card["overrides"]) for card in cards] == [(None, None)] * 3
 
 
 def test_the_batch_size_counts_prompts_and_each_step_samples_anew(recipe):
@@ -217,6 +220,23 @@ def test_the_step_with_the_best_held_out_reward_is_kept(recipe):
     }
     assert run.metrics["train"]["kept_step"] == min(rewards, key=rewards.get) < 5
     assert run.metrics["eval"]["reward"] == pytest.approx(min(rewards.values()))
+
+
+@pytest.mark.parametrize(("slope", "is_lowered"), [(1, False), (-1, True)])
+def test_a_plateau_schedule_lowers_the_learning_rate_only_if_the_reward_stops_rising(recipe, slope, is_lowered):
+    def by_step(completions, trainer_state, **_):
+        return [10 + slope * trainer_state.global_step] * len(completions)
+
+    schedule = {"lr_scheduler_type": "reduce_lr_on_plateau", "extra": {"lr_scheduler_kwargs": {"patience": 0}}}
+    recipe["train"] |= schedule | {"eval_steps": 1, "max_steps": 3}
+    *_, last = (entry for entry in steps_of(trimtab.run(recipe, {"reward": by_step})) if "loss" in entry)
+    assert last["learning_rate"] == pytest.approx(0.002 if is_lowered else 0.02)
+
+
+def test_no_best_step_can_be_chosen_without_a_held_out_reward(recipe):
+    changes = {"reward": lambda completions: [None] * len(completions), "train.load_best_model_at_end": True}
+    with pytest.raises(InputError, match="held-out `reward`, but the reward was None"):
+        trimtab.run(recipe, changes)
 
 
 def test_the_commands_work_on_an_online_run_and_only_run_and_check_execute_its_code(command, real_charts):
