@@ -54,7 +54,7 @@ class OnlineJob(TrainingJob):
 
     @property
     def _longest_prompt(self) -> int:
-        """That leaves room for an answer, or else half the context."""
+        """The prompt length to advise. It leaves room for a whole answer, but is at least half the context."""
         context = self.setup.context or 0
         return max(context - self.recipe.generation.max_new_tokens, context // 2)
 
@@ -66,8 +66,9 @@ class OnlineJob(TrainingJob):
         if not (context := self.setup.context):
             return []
         rows = chain(self.data.train.distinct().summaries(), self.data.held_out.summaries())
-        lengths = [row.lengths[0] for row in rows if row.lengths[0] > self._longest_prompt]
-        if not lengths:
+        roomy = context - self.recipe.generation.max_new_tokens
+        lengths = [row.lengths[0] for row in rows if row.lengths[0] > roomy]
+        if max(lengths, default=0) <= self._longest_prompt:
             return []
         return [
             f"Prompts that leave less than `generation.max_new_tokens` of the model's context length of "
