@@ -5,8 +5,9 @@
 A small model continues the openings of reviews, such as "The food was". The true reward is a sentiment
 classifier's probability of "positive". The feedback sees that reward plus Gumbel noise, so every two candidates
 are ranked by the Bradley-Terry model. For one seed, all methods get the same candidates and the same noise.
-In the `online` suite, each step samples from the policy instead, and sees the true reward. Its betas are the best
-of the `online-pilot` suite, on a seed of its own. Finished curves are kept in `--output`.
+With `--online`, each step samples from the policy instead, and sees the true reward. An online method with a KL
+term settles at a KL that depends on its beta, so its curve joins the points at which several betas settle.
+Finished curves are kept in `--output`.
 """
 
 import argparse
@@ -17,7 +18,6 @@ import tempfile
 from functools import cache, cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ MODEL, CLASSIFIER = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased
 OPENING = re.compile(r"(?:[A-Za-z']+ ){1,4}?(?:was|is|were|are)\b")  # such as "The food was"
 ANSWER_TOKENS, CANDIDATES, PROMPTS_PER_STEP, TEST_PROMPTS = 4, 4, 8, 128
 NOISE = 0.3  # A reward of 1 loses to one of 0 in 3% of comparisons, and 0.6 loses to 0.4 in 34%.
-MAX_STEPS = 60
+LEARNING_RATE, MAX_STEPS, STEPS_APART = 3e-4, 60, 12
 COMPARED_KLS = (0.5, 1, 2)  # Training stops when it has passed the last.
 OFFLINE = {
     "SBA, lam -0.5": ("bpo", {}),
@@ -57,34 +57,23 @@ OFFLINE = {
     "SBA, lam 1": ("bpo", {"lam": 1.0}),
     "KTO": ("kto", {}),
 }
-# BPO's score temperature is half the rewards' deviation, so its beta regularizes half as much as GRPO's.
-PILOT = {f"GRPO, beta {beta}": ("online", {"method": "grpo", "beta": beta}) for beta in (0.1, 0.2, 0.4)}
-PILOT |= {f"Online BPO, beta {beta}": ("online", {"beta": beta}) for beta in (0.2, 0.4, 0.8)}
-ONLINE = {name: PILOT[name] for name in ("GRPO, beta 0.1", "Online BPO, beta 0.2")}
-ONLINE |= {"GRPO, no KL term": ("online", {"method": "grpo", "beta": 0.0})}
-
-
-class Suite(NamedTuple):
-    methods: dict  # The first is the baseline.
-    steps_apart: int  # between two measurements
-    train: dict
-
-
-_ONLINE = 5, {"learning_rate": 1.5e-4, "max_steps": 90}  # Without noise, the KL grows faster.
-SUITES = {
-    "offline": Suite(OFFLINE, 12, {"learning_rate": 3e-4}),
-    "online": Suite(ONLINE, *_ONLINE),
-    "online-pilot": Suite(PILOT, *_ONLINE),
+ONLINE = {  # In each table, the first method is the baseline.
+    "GRPO with a KL term": ("online", {"method": "grpo"}),
+    "Online BPO": ("online", {"method": "bpo"}),
+    "GRPO without one": ("online", {"method": "grpo", "beta": 0.0}),
 }
+# Without noise the KL grows faster, so the learning rate is lower.
+ONLINE_RATE, ONLINE_BETAS, ONLINE_STEPS_APART, SETTLED_STEPS = 1.5e-4, (0.4, 0.2, 0.07), 5, (55, 65, 75)
 
 
-def set_up(task, loss, seed, scratch, **train):
+def set_up(task, loss, seed, scratch):
     batch = PROMPTS_PER_STEP * (CANDIDATES if task == "kto" else 1)
-    train |= {"lr_scheduler_type": "constant", "save_strategy": "no"}
+    train = {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "save_strategy": "no"}
     recipe = {"task": task, "model": MODEL, "loss": loss, "seed": seed, "output": scratch, "lora": {"r": 16}}
     recipe |= {"data": {"train": "unused"}, "train": train | {"per_device_train_batch_size": batch}}
     if task == "online":
         recipe |= {"reward": "exact", "generation": {"n": CANDIDATES, "max_new_tokens": ANSWER_TOKENS}}
+        recipe["train"] |= {"learning_rate": ONLINE_RATE, "max_steps": SETTLED_STEPS[-1]}
     return TrainingSetup(OBJECTIVES[task].recipe_class.model_validate(recipe), locate_model(MODEL))
 
 
@@ -193,15 +182,22 @@ class Experiment:
         kl, entropy = torch.cat(kls).sum().item() / len(rows), torch.cat(entropies).mean().item()
         return {"kl": max(kl, 0), "reward": rewards.mean().item(), "entropy": entropy}
 
-    def curve(self, task, loss, suite):
-        setup, points, experiment = set_up(task, loss, self.seed, self.scratch, **suite.train), [self.start], self
+    def curve(self, task, loss):
+        if "beta" in loss:
+            apart = ONLINE_STEPS_APART if task == "online" else STEPS_APART
+            return [self.start, *self.train(task, loss, lambda step: step % apart == 0, COMPARED_KLS[-1])]
+        runs = (self.train(task, loss | {"beta": beta}, SETTLED_STEPS.__contains__) for beta in ONLINE_BETAS)
+        return [self.start, *({name: np.mean([own[name] for own in run]) for name in self.start} for run in runs)]
+
+    def train(self, task, loss, is_measured, last_kl=np.inf):
+        setup, points, experiment = set_up(task, loss, self.seed, self.scratch), [], self
         trainer = (self.online_trainer if task == "online" else self.offline_trainer)(setup)
 
         class Measuring(TrainerCallback):
             def on_step_end(self, args, state, control, **kwargs):
-                if state.global_step % suite.steps_apart == 0:
+                if is_measured(state.global_step):
                     points.append(experiment.measure(trainer.scorer))
-                    control.should_training_stop = points[-1]["kl"] >= COMPARED_KLS[-1]
+                    control.should_training_stop |= points[-1]["kl"] >= last_kl
 
         trainer.add_callback(Measuring())
         trainer.train()
@@ -261,8 +257,8 @@ def main():
     parser.add_argument("reviews", type=Path, nargs="+", help="JSONL with a review in `input`")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--beta", type=float, default=0.1, help="of the offline methods")
-    parser.add_argument("--suite", choices=SUITES, default="offline")
-    parser.add_argument("--only", nargs="+", help="methods of the suite")
+    parser.add_argument("--online", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=OFFLINE | ONLINE)
     parser.add_argument("--output", type=Path, default=Path("runs/reward-against-kl"))
     options = parser.parse_args()
 
@@ -270,17 +266,17 @@ def main():
     openings = sorted({found[0] for line in lines if (found := OPENING.match(json.loads(line)["input"]))})
     use_faster_products()
     options.output.mkdir(parents=True, exist_ok=True)
-    methods, *_ = suite = SUITES[options.suite]
+    methods, shared = (ONLINE, {}) if options.online else (OFFLINE, {"beta": options.beta})
     curves = {method: [] for method in [next(iter(methods)), *(options.only or methods)]}
     for seed in options.seeds:
         with tempfile.TemporaryDirectory() as scratch:
             experiment = None
             for method, own in curves.items():
-                name = method + f", beta {options.beta}" * (methods is OFFLINE)
+                name = method + f", beta {options.beta}" * (not options.online)
                 if not (path := options.output / f"{name}, seed {seed}.json").exists():
                     experiment = experiment or Experiment(openings, seed, scratch)
                     task, loss = methods[method]
-                    path.write_text(json.dumps(experiment.curve(task, {"beta": options.beta} | loss, suite)))
+                    path.write_text(json.dumps(experiment.curve(task, shared | loss)))
                 own.append(json.loads(path.read_text()))
                 print(
                     method,
@@ -290,7 +286,7 @@ def main():
                     flush=True,
                 )
     show(curves)
-    plot(curves, options.output / f"{options.suite}.png")
+    plot(curves, options.output / f"{'online-' * options.online}reward-against-kl.png")
 
 
 if __name__ == "__main__":
