@@ -80,7 +80,7 @@ def estimate(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> E
     value, variance, groups = _jackknife(statistic, prompt_keys)
     if groups < 2:
         return Estimate(value, None)
-    if not METRICS[name].is_share:
+    if not _is_share(name, sides):
         return Estimate(value, student(value, variance, groups - 1, METRICS[name].span))
     # Wilson's interval, on as many independent rows as would give this variance.
     size = _sample_size(name, sides, prompt_keys)
@@ -98,12 +98,19 @@ def difference(
     value, variance, groups = _jackknife(lambda weights: new(weights) - old(weights), prompt_keys)
     if groups < 2:
         return Estimate(value, None)
-    if not METRICS[name].is_share:
+    if not _is_share(name, [*first, *second]):
         return Estimate(value, student(value, variance, groups - 1))
     # Bonett and Price add one discordant pair each way. Without that, a few pairs that agree would look certain.
     size = _sample_size(name, first, prompt_keys)
     variance += 2 / (size.at_least + 2) ** 2
     return Estimate(value, student(value, variance, min(groups - 1, size.freedom), (-1.0, 1.0)))
+
+
+def _is_share(name: str, sides: Sequence[Terms]) -> bool:
+    """A reward is one if it counts the answers that pass a check."""
+    if "reward" not in METRICS[name].depends_on:
+        return METRICS[name].is_share
+    return all(total % 1 == 0 and 0 <= total <= count for total, count in (side[name] for side in sides))
 
 
 def _sample_size(name: str, sides: Sequence[Terms], prompt_keys: Sequence[str]) -> _SampleSize:

@@ -131,3 +131,10 @@ def test_two_sequences_are_a_pair_only_in_preference_data():
         "likelihood_accuracy": [0, 1],
         "shorter_likelihood_accuracy": [0, 1],
     }
+
+
+def test_a_reward_that_is_pass_or_fail_gets_wilsons_interval_even_if_every_answer_passes():
+    keys = list("abcdefghij")
+    passed, graded = (intervals.estimate("reward", [{"reward": [value, 1]}] * 10, keys) for value in (1.0, 2.5))
+    assert passed.interval == pytest.approx([10 / (10 + 1.959964**2), 1])
+    assert graded.interval == pytest.approx([2.5, 2.5])
