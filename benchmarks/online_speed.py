@@ -29,7 +29,7 @@ TOKENS = {"sentiment": 6, "sql": 48}
 SIZE, BF16 = "per_device_train_batch_size", {"bf16": True}
 OURS = {f"trimtab-{method}": (method, {}) for method in ("bpo", "grpo")} | {"trimtab-grpo-bf16": ("grpo", BF16)}
 PEERS = {
-    f"trl-{size}{name}": {SIZE: size} | more for name, more in (("", {}), ("-bf16", BF16)) for size in (32, 8)
+    f"trl-{size}{name}": {SIZE: size} | more for name, more in (("", {}), ("-bf16", BF16)) for size in (32, 8, 4)
 }
 
 
