@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 OURS = """
-import os, sys, time, align.job, align.training_job, trimtab
+import os, sys, time, align.training_inputs, align.training_job, trimtab
 from align.training.trainer import PackedTrainer
 from align.training_job import TrainingJob
 spent = 0
@@ -32,7 +32,7 @@ def timed(function):
         spent += time.monotonic() - started
         return result
     return call
-align.job.open_sources = timed(align.job.open_sources)
+align.training_inputs.open_sources = timed(align.training_inputs.open_sources)
 align.training_job.render_splits = timed(align.training_job.render_splits)
 align.training_job.show = timed(align.training_job.show)
 PackedTrainer.log = lambda *args: (print(spent, flush=True), os._exit(0))  # after the first step

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 
 import trimtab
-from align import job
+from align import training_inputs
 from lmbase.models import fourbit
 from lmbase.models.hub import locate_model
 from lmbase.models.loading import load_model
@@ -299,7 +299,11 @@ def test_sampling_settings_without_do_sample_are_saved_as_they_were(command, tok
 def test_a_run_begun_with_the_first_releases_defaults_resumes_with_them(command, recipe, monkeypatch, interrupt):
     given = {"model": families.save("Qwen3.5 MoE")}
     with monkeypatch.context() as first:
-        first.setattr(job, "locate_model", lambda *a, **k: replace(locate_model(*a, **k), has_first_defaults=True))
+        first.setattr(
+            training_inputs,
+            "locate_model",
+            lambda *a, **k: replace(locate_model(*a, **k), has_first_defaults=True),
+        )
         trimtab.run(recipe, given | {"output": "unbroken"})
         interrupt(2)
         with pytest.raises(KeyboardInterrupt):

@@ -26,7 +26,7 @@ WAYS = {
 @pytest.mark.parametrize(
     ("place", "advice"),
     [
-        ("align.job.open_sources", "data.limit"),
+        ("align.training_inputs.open_sources", "data.limit"),
         ("transformers.AutoModelForCausalLM.from_pretrained", "trimtab check"),
     ],
     ids=["reading", "loading"],

@@ -17,7 +17,7 @@ from tests import tiny
 @pytest.fixture
 def large(recipe, monkeypatch):
     """A tenth of its rows is over the cap, which is 2 here."""
-    for module in ("lmbase.data.splits", "align.job"):
+    for module in ("lmbase.data.splits", "align.training_inputs"):
         monkeypatch.setattr(f"{module}.DEFAULT_EVAL_LIMIT", 2)
     rows = [{"prompt": f"Tell me {number}", "completion": "tea"} for number in range(50)]
     data = {"train": str(tiny.write_jsonl(Path("large.jsonl").resolve(), rows))}
