@@ -104,7 +104,11 @@ def pair_losses(
     """
     pairs = np.arange(len(policy)).reshape(-1, 2) if pairs is None else pairs
     counts = np.array([len(tokens) for tokens in policy])
-    at, lengths = to_device(np.stack([pairs, counts[pairs]]), policy[0].device, torch.long)
+    if np.array_equal(pairs.ravel(), np.arange(len(policy))):  # Made in place, as a copy to an Apple GPU blocks.
+        at = torch.arange(len(policy), device=policy[0].device).view(-1, 2)
+        lengths = torch.stack([at.new_full((), len(tokens)) for tokens in policy]).view(-1, 2)
+    else:
+        at, lengths = to_device(np.stack([pairs, counts[pairs]]), policy[0].device, torch.long)
     logps = _totals(policy, at, lengths, config.ld_alpha)
     if config.ratio == "simpo":
         theirs = torch.zeros_like(logps)

@@ -142,7 +142,9 @@ class BPO(Objective):
             "logps/chosen": pairs.logps[:, 0],
             "logps/rejected": pairs.logps[:, 1],
         }
-        weights = to_device(np.stack([compared.weights, compared.hard_weights]), margins.device, margins.dtype)
+        both = np.stack([compared.weights, compared.hard_weights])
+        is_plain = (both == 1).all()  # Plain pairs then need no copy, which would block on an Apple GPU.
+        weights = margins.new_ones(both.shape) if is_plain else to_device(both, margins.device, margins.dtype)
         loss = _row_sums(pairs.loss * weights[0], compared.counts)
         if self.settings.sft_weight:
             loss = loss - self.settings.sft_weight * torch.stack([logps[at].mean() for at in ends_of(rows)[0]])

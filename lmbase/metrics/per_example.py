@@ -130,5 +130,5 @@ def kl(tokens: Sequence["Tensor"]) -> dict[str, Any]:
 
 def sampled_kl(logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> dict[str, Any]:
     """KL estimated on the model's samples. With r = reference / model, r - 1 - log r is unbiased and >= 0."""
-    log_ratios = [old.double().cpu() - new.double().cpu() for new, old in zip(logps, reference, strict=True)]
+    log_ratios = [old.cpu().double() - new.cpu().double() for new, old in zip(logps, reference, strict=True)]
     return {"drawn_kl": [sum(float((ratio.expm1() - ratio).sum()) for ratio in log_ratios), len(log_ratios)]}
