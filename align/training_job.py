@@ -70,10 +70,8 @@ class TrainingJob(Job):
             self.setup.objective.check_selection(metric.removeprefix("eval_"), self.data.held_out)
         if recipe.lora and recipe.lora.fresh and not source.base:
             raise InputError(f"`lora.fresh` has no effect, because {recipe.model} is not an adapter. Remove it.")
-        if names_date and not self.template.day:
-            raise InputError(
-                "`data.template_date` has no effect, because the chat template prints no date. Remove it."
-            )
+        if names_date:
+            self.template.check_prints_date()
         self._empty_model = preview.empty_model(self.setup)
         self._preview = preview.describe(self.setup, self._empty_model)
         self._preview["notes"] += self.setup.objective.notes(self.data.train)

@@ -196,10 +196,8 @@ def _open(
     from lmbase.models.loading import load_template
 
     model = CandidateModel(source, template := load_template(source, data), settings)
-    if recipe.data.template_date and not template.day:
-        raise InputError(
-            "`data.template_date` has no effect, because the chat template prints no date. Remove it."
-        )
+    if recipe.data.template_date:
+        template.check_prints_date()
     room = model.context and model.context - min(settings.max_new_tokens, model.context // 2)
     limit = min(filter(None, (data.max_length, room)), default=None)
     return model, PromptRenderer(template, limit, data.verbatim or (template.is_native and not knows_turns))

@@ -1,7 +1,7 @@
 """The two losses of online training. Both compare the rewards r of the answers in a group.
 
-BPO is the loss of `rankings` with soft labels. Answers with equal rewards are held at equal log-ratios, which
-keeps them diverse. Its optimum is reference * exp(r / (beta * score_temperature)) / Z.
+BPO is the loss of `rankings` with soft labels. Answers with equal rewards are held at equal log-ratios.
+Its optimum is reference * exp(r / (beta * score_temperature)) / Z.
 
 GRPO (arXiv 2402.03300) has TRL's defaults. With A = (r - the group's mean) / its standard deviation, and rho the
 ratio of a token's probability to the one that it was sampled with, the token costs
@@ -12,7 +12,6 @@ and a step's loss is the mean over all its tokens, as in DAPO (arXiv 2503.14476)
 """
 
 from collections.abc import MutableMapping, Sequence
-from itertools import islice
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -27,6 +26,7 @@ from align.objectives.rankings import is_near_tie, pair_labels, temperature_for
 from lmbase.data.config import DataConfig, PromptTemplating
 from lmbase.data.rows import PROMPTS, Row
 from lmbase.metrics.intervals import Floats
+from lmbase.metrics.per_example import by_row, kl_estimate
 from lmbase.rewards.config import RewardSetting
 from lmbase.section import Section, SettingError
 
@@ -136,11 +136,6 @@ def are_equal(rewards: Floats) -> Any:
     return (np.ma.ptp(scored, 1) <= 1e-12 * abs(scored).max(1)).filled(True)
 
 
-def kl_estimate(logps: "Tensor", reference: "Tensor") -> "Tensor":
-    """For tokens that the policy sampled: an unbiased estimate of its KL from the reference, never negative."""
-    return (reference - logps).expm1() - (reference - logps)
-
-
 class Online(Objective):
     recipe_class, data_kind, needs_reference = OnlineRecipe, PROMPTS, True
     preparation, samples_answers = "align.online.preparing:prepare", True
@@ -186,10 +181,9 @@ class Online(Objective):
     def losses(self, rows: Sequence[Row], logps: Logps, reference: Logps) -> Losses:
         import torch
 
-        ours, theirs, found = iter(logps), iter(reference), []
-        for group in rows:
+        found = []
+        for group, own, own_reference in zip(rows, by_row(rows, logps), by_row(rows, reference), strict=True):
             assert isinstance(group, Group)
-            own, own_reference = (list(islice(values, len(group.answers))) for values in (ours, theirs))
             old = map(group.old_logps.setdefault, group.positions, (tokens.detach() for tokens in own))
             ratio = ((tokens := torch.cat(own)) - torch.cat(list(old))).exp()
             # Weighted by the ratio, the estimate is unbiased for reused samples too.

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from align.objectives.groups import Group
@@ -86,7 +85,7 @@ def _new_result(prompt: Group) -> dict[str, Any]:
 
 
 def _reward(name: str, answers: Rewarded) -> Terms:
-    scored = answers.rewards[~np.isnan(answers.rewards)]
+    scored = answers.scored
     return {name: [float(scored.sum()), len(scored)]} if len(scored) else {}
 
 

@@ -14,16 +14,16 @@ from align.objectives.online import OnlineRecipe
 from align.online import symptoms
 from align.online.held_out import HeldOutRewards
 from align.online.prompts import PromptTable
+from align.online.sampling import Rewarded
 from align.online.trainer import OnlineTrainer
 from align.training.trainer import PackedTrainer
 from align.training_inputs import TrainingInputs
 from align.training_job import TrainingJob
 from lmbase import processes
 from lmbase.data.records import place_of
-from lmbase.data.rendering import Renderer, question_of
+from lmbase.data.rendering import question_of
 from lmbase.data.rows import Row
 from lmbase.errors import InputError
-from lmbase.metrics.intervals import Floats
 from lmbase.progress import Progress
 from lmbase.rewards.reward import Reward
 from lmbase.runs import RunWriter
@@ -42,9 +42,8 @@ class OnlineJob(TrainingJob):
         self._preview["notes"] += reward.notes
         self._preview["notes"] += self._crowded_prompts()
         data, recipe, context = self.data, self.recipe, self.setup.context
-        renderer = Renderer(self.template, recipe.data.max_length, verbatim=recipe.data.verbatim)
         train, held = (
-            PromptTable(own.rows.table, own.report.schema, renderer, recipe.generation, context)
+            PromptTable(own.rows.table, own.report.schema, recipe.generation, context)
             for own in (data.sources["train"], data.sources.get("eval", data.sources["train"]))
         )
         reward.check(chain(train.rollouts(data.train.distinct()), held.rollouts(data.held_out)))
@@ -96,9 +95,8 @@ class OnlineJob(TrainingJob):
         return super()._basis() | {"reward": f"{self._reward.identity}, {how}"}
 
 
-def _spread(rewards: Floats) -> float:
-    scored = rewards[~np.isnan(rewards)]
-    return float(np.ptp(scored)) if len(scored) else -1.0
+def _spread(group: Rewarded) -> float:
+    return float(np.ptp(group.scored)) if len(group.scored) else -1.0
 
 
 class _SampleWatcher(TrainerCallback):
@@ -110,7 +108,7 @@ class _SampleWatcher(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step = state.global_step
         if step in (1, state.max_steps) or step % max(state.max_steps // _SHOWN_STEPS, 1) == 0:
-            prompt, own = max(self._trainer.latest, key=lambda pair: _spread(pair[1].rewards))
+            prompt, own = max(self._trainer.latest, key=lambda pair: _spread(pair[1]))
             order = [at for at in np.argsort(own.rewards).tolist() if not np.isnan(own.rewards[at])] or [0]
             answers = {
                 name: {"text": own.completions[at].text, "reward": None if np.isnan(reward) else float(reward)}

@@ -7,7 +7,6 @@ import numpy as np
 from align.objectives.groups import Group, answer_to
 from align.objectives.online import GroupSampling
 from lmbase.data.cache.rows import CachedRows, CachedTable
-from lmbase.data.rendering import Renderer
 from lmbase.data.tables import TableSchema
 from lmbase.rewards.rollouts import Rollout
 
@@ -16,15 +15,10 @@ class PromptTable(CachedTable):
     """Its rows are groups. The memory probe and all estimates see the largest that a step's rows can be."""
 
     def __init__(
-        self,
-        table: CachedTable,
-        schema: TableSchema,
-        renderer: Renderer,
-        sampling: GroupSampling,
-        context: int | None,
+        self, table: CachedTable, schema: TableSchema, sampling: GroupSampling, context: int | None
     ) -> None:
         vars(self).update(vars(table))
-        self._schema, self._renderer, self._sampling, self._context = schema, renderer, sampling, context
+        self._schema, self._sampling, self._context = schema, sampling, context
 
     def rollouts(self, rows: CachedRows) -> Iterator[Rollout]:
         return map(self._rollout, rows.numbers.tolist())
@@ -35,7 +29,7 @@ class PromptTable(CachedTable):
 
     def row(self, number: int, piece: int | None = None) -> Group:
         row, rollout, count = super().row(number), self._rollout(number), self._sampling.n
-        prompt, length = self._renderer.prompt(rollout.example), self._sampling.max_new_tokens
+        prompt, length = row.prompt, self._sampling.max_new_tokens
         length = max(min(length, self._context - len(prompt)), 1) if self._context else length
         # They differ from their first token on, so that the prefix tree shares none of them.
         answers = tuple(answer_to(prompt, np.full(length, at % 64, np.int32)) for at in range(count))

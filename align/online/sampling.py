@@ -32,6 +32,11 @@ class Rewarded(NamedTuple):
     rewards: Floats
     parts: dict[str, Floats]  # of a weighted list
 
+    @property
+    def scored(self) -> Floats:
+        """The rewards that were given."""
+        return self.rewards[~np.isnan(self.rewards)]
+
     def in_group(self, prompt: Group, targets: Floats) -> Group:
         answers = tuple(answer_to(prompt.prompt, own.ids + own.stop) for own in self.completions)
         return replace(prompt, answers=answers, targets=targets, old_logps={}, log_ratios={})

@@ -329,6 +329,13 @@ class Template:
         """Whether the template itself writes this token."""
         return token in str(self.source)
 
+    def check_prints_date(self) -> None:
+        """For a recipe that sets the date."""
+        if not self.day:
+            raise InputError(
+                "`data.template_date` has no effect, because the chat template prints no date. Remove it."
+            )
+
     def check_no_markup(self, example: Example) -> None:
         """Refuses special tokens anywhere in the row, including thinking, tool calls and tools."""
         if isinstance(example, Text):

@@ -128,7 +128,14 @@ def kl(tokens: Sequence["Tensor"]) -> dict[str, Any]:
     return {"kl": [max(sum(float(own.sum()) for own in tokens), 0), sum(map(len, tokens))]}
 
 
+def kl_estimate(logps: "Tensor", reference: "Tensor") -> "Tensor":
+    """For each token that the model sampled. With r = reference / model, r - 1 - log r is unbiased and >= 0."""
+    log_ratio = reference - logps
+    return log_ratio.expm1() - log_ratio
+
+
 def sampled_kl(logps: Sequence["Tensor"], reference: Sequence["Tensor"]) -> dict[str, Any]:
-    """KL estimated on the model's samples. With r = reference / model, r - 1 - log r is unbiased and >= 0."""
-    log_ratios = [old.cpu().double() - new.cpu().double() for new, old in zip(logps, reference, strict=True)]
-    return {"drawn_kl": [sum(float((ratio.expm1() - ratio).sum()) for ratio in log_ratios), len(log_ratios)]}
+    """KL estimated on the model's samples."""
+    pairs = zip(logps, reference, strict=True)
+    sums = [float(kl_estimate(new.cpu().double(), old.cpu().double()).sum()) for new, old in pairs]
+    return {"drawn_kl": [sum(sums), len(sums)]}
