@@ -8,9 +8,11 @@ from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Request
 from lmbase.data.messages import Turns, turn
 from lmbase.progress import Progress
-from lmbase.tasks import judging, slots
+from lmbase.tasks import judging
 from lmbase.tasks.metrics import Case, Grade, failed_grade
 from lmbase.tasks.task import Task
+
+_Key = tuple[Task, str, str, tuple[int, ...], int]
 
 
 class Trial(NamedTuple):
@@ -20,10 +22,17 @@ class Trial(NamedTuple):
     system: str
     prompt: str
     cases: Sequence[Case]
+    examples: tuple[Case, ...] | None = None  # few-shot examples. None stands for those that the task was given.
+
+    @property
+    def shots(self) -> tuple[Case, ...]:
+        return self.task.examples if self.examples is None else self.examples
 
     def messages(self, case: Case) -> Turns:
-        asked = turn("user", slots.fill(self.prompt, case.slots))
-        return [turn("system", self.system), asked] if self.system else [asked]
+        messages = [turn("system", self.system)] if self.system else []
+        for example in self.shots:
+            messages += [*self.task.turns(self.prompt, example), self.task.answer_turn(example)]
+        return messages + self.task.turns(self.prompt, case)
 
     def requests(self) -> list[Request]:
         metric = self.task.metric
@@ -40,7 +49,7 @@ class Grader:
 
     def __init__(self, base: Caller, judge: Caller | None, progress: Progress) -> None:
         self.base, self._judge, self._progress = base, judge, progress
-        self._known: dict[tuple[Task, str, str, int], Grade] = {}
+        self._known: dict[_Key, Grade] = {}
         self._answered: set[int] = set()  # the ids of the rows that have a score under some prompt
 
     def grade(self, trials: Sequence[Trial], stage: str) -> list[list[Grade]]:
@@ -98,9 +107,9 @@ def check_scoring(tasks: Iterable[Task], *, is_local: bool) -> None:
 
 def _to_grade(task: Task, grade: Grade) -> judging.ToGrade:
     """The judge sees the task's original prompt, because a tuned prompt could contain text that sways it."""
-    request = slots.fill(task.prompts[0], grade.case.slots)
+    request = task.shown(task.prompts[0], grade.case)
     return judging.ToGrade(task.rubric or "", request, next(iter(grade.case.targets), None), grade.reply.spoken)
 
 
-def _key(trial: Trial, case: Case) -> tuple[Task, str, str, int]:
-    return trial.task, trial.system, trial.prompt, id(case)
+def _key(trial: Trial, case: Case) -> _Key:
+    return trial.task, trial.system, trial.prompt, tuple(map(id, trial.shots)), id(case)

@@ -7,7 +7,6 @@ import xxhash
 
 from lmbase.chat.notes import FailedRow, ReplyNotes, require_most
 from lmbase.data.records import place_of
-from lmbase.tasks import slots
 from lmbase.tasks.metrics import Grade, MacroF1, truth
 from lmbase.tasks.task import Task, identity
 
@@ -57,7 +56,7 @@ def row_results(
             terms = {role: _side(task, [grades[row] for grades in graded]) for role, graded in sides.items()}
         results.append(
             {"id": key, "topic": key, "task": task.name, **place_of(case)}
-            | {"prompt": slots.fill(task.prompts[0], case.slots), "expected": ", ".join(case.targets)}
+            | {"prompt": task.shown(task.prompts[0], case), "expected": ", ".join(case.targets)}
             | terms
         )
     return results

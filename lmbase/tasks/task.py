@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import xxhash
 from pydantic import ValidationError
 
+from lmbase.data.messages import Message, Turns, turn
 from lmbase.data.records import Record, RowNote, commonest
 from lmbase.data.sources import read
 from lmbase.errors import InputError, RowError, quoted, suggest
@@ -107,6 +108,7 @@ class Task:
         self.metric.prompts = self.prompts
         self._decimal_marks = self._find_decimal_marks(rows, is_inferred=config.metric is None)
         self.parts = {part: self._read_rows(*table) for part, table in self._tables.items()}
+        self.examples: tuple[Case, ...] = ()
         if self.function:
             cases = (case for part in self.parts.values() for case in part.cases)
             self.function.check([Record(case.line, case.fields) for case in cases])
@@ -128,6 +130,18 @@ class Task:
     def grading_rules(self) -> str:
         """What a score depends on, besides the metric's name and the rows."""
         return self.rubric or self.metric.rules
+
+    def turns(self, prompt: str, case: Case) -> Turns:
+        """The row's messages under a user prompt."""
+        return [turn("user", slots.fill(prompt, case.slots))]
+
+    def answer_turn(self, case: Case) -> Message:
+        """The row's target as the assistant's reply, for a few-shot example."""
+        return turn("assistant", case.targets[0] if self.metric.has_labels else case.written[0])
+
+    def shown(self, prompt: str, case: Case) -> str:
+        """The row's input as one text, for the optimizer, the judge and reports."""
+        return slots.fill(prompt, case.slots)
 
     def train_and_test(self, seed: int, max_test_rows: int | None) -> tuple[list[Case], list[Case]]:
         def shuffled(part: str) -> list[Case]:
