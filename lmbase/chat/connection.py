@@ -1,5 +1,6 @@
 """Single requests to an OpenAI-compatible server. They carry what the recipe names, and nothing else."""
 
+import json
 import logging
 import os
 from typing import Any
@@ -11,6 +12,7 @@ from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.credentials import Credentials
 from lmbase.chat.requests import Reply, Request, Sampling
 from lmbase.chat.responses import Cause, Fault, excerpt, read_response
+from lmbase.data.messages import Message
 from lmbase.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,10 @@ class Connection:
 
     def complete(self, request: Request, sampling: Sampling) -> Reply | Fault:
         config = self._config
-        body: dict[str, Any] = {"model": config.name, "messages": request.messages}
+        body: dict[str, Any] = {"model": config.name, "messages": list(map(_as_sent, request.messages))}
+        if request.tools and "tools" in self._extra_body:
+            raise InputError(f"The task has tools, and so has the `extra_body` of {config.name}. Remove one.")
+        body |= {"tools": list(request.tools)} if request.tools else {}
         if config.max_tokens_field != "none":
             body[config.max_tokens_field] = sampling.max_tokens
         if config.send_temperature:
@@ -105,6 +110,21 @@ class Connection:
                 f"`{key}` looks like a secret, so the run does not store it. Put it in an environment variable, "
                 'and write "${NAME}" in the recipe.'
             )
+
+
+def _as_sent(message: Message) -> Message:
+    """The API takes a tool call's arguments as JSON text, where a chat template takes an object."""
+
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    if "tool_calls" not in message:
+        return message
+    return message | {
+        "content": message["content"] or None,
+        "tool_calls": list(map(as_text, message["tool_calls"])),
+    }
 
 
 def _keep_to_server(response: Any) -> None:

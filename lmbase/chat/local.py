@@ -13,6 +13,7 @@ import torch
 
 from lmbase.chat import reasoning
 from lmbase.chat.requests import Reply, Request, Sampling
+from lmbase.data.rendered_text import OTHER_TEMPLATE
 from lmbase.data.rows import Ids, Row, Tokens, shared_length
 from lmbase.data.templates import Template
 from lmbase.devices import inference_place, to_host
@@ -114,9 +115,10 @@ class LocalModel:
         if request.tokens:
             return np.array(request.tokens, np.int32)
         try:
-            ids = self.template.encode_chat(request.messages, request.opening + choice)
+            ids = self.template.encode_chat(request.messages, request.opening + choice, tools=request.tools)
         except RowError as error:
-            raise InputError(f"{self.source.name} cannot read this chat: {error}.") from error
+            problem = str(error).replace(OTHER_TEMPLATE, ". Use a model whose chat template supports tools")
+            raise InputError(f"{self.source.name} cannot read this chat: {problem}.") from error
         if self.context and len(ids) >= self.context:
             raise InputError(
                 f"A prompt has {len(ids)} tokens, and {self.source.name} reads at most {self.context}. It ends: "

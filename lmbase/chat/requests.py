@@ -1,7 +1,11 @@
 """Requests to a chat model, its replies, and the interface that local, served and function models share."""
 
+import inspect
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +16,7 @@ from lmbase.chat.reasoning import final_answer
 from lmbase.data.messages import Turns
 from lmbase.errors import InputError, quoted
 
+log = logging.getLogger(__name__)
 ChatFunction = Callable[[list[Turns]], Sequence[str]]
 Counter = Callable[[int, int], None]  # a progress callback, which gets (done, total)
 
@@ -36,11 +41,14 @@ class Request:
     may_fail: bool = (
         False  # If a server fails on this request alone, the reply has a `failure` and nothing is raised.
     )
+    tools: tuple[
+        dict[str, Any], ...
+    ] = ()  # the definitions of the tools that the model may call, in OpenAI's form
 
     @cached_property
     def digest(self) -> bytes:
         parts = [self.messages, self.draw, self.stop and self.stop.name, self.opening, self.choices, *self.tokens]
-        return xxhash.xxh3_128_digest(json.dumps(parts).encode())
+        return xxhash.xxh3_128_digest(json.dumps([*parts, *self.tools]).encode())
 
 
 class Sampling(NamedTuple):
@@ -98,8 +106,15 @@ class FunctionModel:
         self._function, self._role = function, role
         self.identity = [role, getattr(function, "__qualname__", None)]
 
+    @cached_property
+    def _takes_tools(self) -> bool:
+        with suppress(TypeError, ValueError):  # Not every callable has a signature.
+            return "tools" in inspect.signature(self._function).parameters
+        return False
+
     def check(self, requests: Sequence[Request]) -> None:
-        pass
+        if any(request.tools for request in requests) and not self._takes_tools:
+            log.warning(f"The {self._role} function has no `tools` parameter, so it is not given the rows' tools.")
 
     def describe(self) -> dict[str, Any]:
         return {"function": self.identity[1]}
@@ -108,7 +123,9 @@ class FunctionModel:
         return 0
 
     def reply(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[tuple[int, Reply]]:
-        texts = self._function([[dict(message) for message in request.messages] for request in requests])
+        has_tools = any(request.tools for request in requests) and self._takes_tools
+        tools = {"tools": [deepcopy(list(request.tools)) for request in requests]} if has_tools else {}
+        texts = self._function([[dict(message) for message in request.messages] for request in requests], **tools)
         is_batch = isinstance(texts, list | tuple) and len(texts) == len(requests)
         if not is_batch or not all(isinstance(text, str) for text in texts):
             raise InputError(

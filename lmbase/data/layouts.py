@@ -143,7 +143,7 @@ def _against_last_turn(row: Fields) -> Example:
     return Chat(chosen[:start], (chosen[start:], rejected))
 
 
-def _alpaca(row: Fields, *names: str) -> Example:
+def alpaca(row: Fields, *names: str) -> Example:
     history = structure(row, "history", list)
     if 2 * len(history) > MAX_TURNS or not all(isinstance(past, list) and len(past) == 2 for past in history):
         raise RowError(f"`history` must be a list of at most {MAX_TURNS // 2} [question, answer] pairs")
@@ -170,15 +170,15 @@ def _outputs(row: Fields) -> list[Any]:
 def _first_and_last_output(row: Fields) -> Example:
     outputs = _outputs(row)
     if any(name in row for name in RATINGS):
-        return _rated(_alpaca, {**row, "candidates": outputs})
-    example = _alpaca({**row, "chosen": outputs[0], "rejected": outputs[-1]}, *_PAIR)
+        return _rated(alpaca, {**row, "candidates": outputs})
+    example = alpaca({**row, "chosen": outputs[0], "rejected": outputs[-1]}, *_PAIR)
     return replace(example, remarks=(ONLY_TWO,) * (len(outputs) > 2))
 
 
 def _selected_outputs(row: Fields, select: Select) -> Example:
     outputs = _outputs(row)
     order = {} if any(name in row for name in RATINGS) else {"ranks": list(range(len(outputs)))}
-    return _rated(_alpaca, {**row, **order, "candidates": outputs}, select)
+    return _rated(alpaca, {**row, **order, "candidates": outputs}, select)
 
 
 def _of(convert: Callable[..., Example], *names: str) -> Callable[[Fields], Example]:
@@ -232,12 +232,12 @@ LAYOUTS = (
         _is_ranked,
         _selected_outputs,
     ),
-    Layout("Alpaca", ("instruction", "output"), _of(_alpaca, "output"), COMPLETIONS, (*_ALPACA, "thinking")),
+    Layout("Alpaca", ("instruction", "output"), _of(alpaca, "output"), COMPLETIONS, (*_ALPACA, "thinking")),
     Layout("explicit-prompt pairs", ("prompt", *_PAIR), _of(_explicit, *_PAIR), PREFERENCES),
-    Layout("Alpaca pairs", ("instruction", *_PAIR), _of(_alpaca, *_PAIR), PREFERENCES, _ALPACA),
+    Layout("Alpaca pairs", ("instruction", *_PAIR), _of(alpaca, *_PAIR), PREFERENCES, _ALPACA),
     Layout("implicit-prompt pairs", _PAIR, _implicit, PREFERENCES),
     _with_candidates("candidates", "prompt", _explicit, RATINGS),
-    _with_candidates("Alpaca with candidates", "instruction", _alpaca, _RANKED),
+    _with_candidates("Alpaca with candidates", "instruction", alpaca, _RANKED),
     Layout(
         "messages and a rejected answer",
         ("messages", "rejected"),
@@ -248,7 +248,7 @@ LAYOUTS = (
     ),
     Layout("plain text", ("text",), _document, COMPLETIONS),
     Layout("prompts alone", ("prompt",), _unanswered(_explicit), PROMPTS),
-    Layout("instructions alone", ("instruction",), _unanswered(_alpaca), PROMPTS, _ALPACA),
+    Layout("instructions alone", ("instruction",), _unanswered(alpaca), PROMPTS, _ALPACA),
 )
 
 
@@ -286,8 +286,8 @@ def with_context(example: Example, row: Fields, layout: Layout) -> Example:
     thinking = _text(row.get("thinking", ""), "thinking").strip() if "thinking" in layout.takes else ""
     system = _text(row.get("system", ""), "system")
     arguments = structure(row, "chat_template_kwargs", dict)
-    if tools := structure(row, "tools", list):
-        arguments["tools"] = [_tool(tool) for tool in tools]
+    if tools := tools_of(row):
+        arguments["tools"] = tools
     if not system.strip() and not arguments and not thinking:
         return example
     if isinstance(example, Text) and example.is_document:
@@ -301,6 +301,10 @@ def with_context(example: Example, row: Fields, layout: Layout) -> Example:
     if thinking and answers[0]:
         answers = ([*answers[0][:-1], answers[0][-1] | {messages.THINKING: thinking}],)
     return replace(chat, prompt=prompt, answers=answers, template_arguments=arguments)
+
+
+def tools_of(row: Fields) -> list[Any]:
+    return [_tool(tool) for tool in structure(row, "tools", list)]
 
 
 def _tool(tool: Any) -> Any:

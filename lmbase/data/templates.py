@@ -153,21 +153,27 @@ class Template:
     def _words(self) -> set[str]:
         return set(re.findall(r"""(?<=[."'])\w+""", str(self.source)))
 
-    def encode_chat(self, turns: Turns, opening: str = "", *, to_answer: bool = True) -> Ids:
+    def encode_chat(
+        self, turns: Turns, opening: str = "", *, to_answer: bool = True, tools: Sequence[Any] = ()
+    ) -> Ids:
         """The generation prompt, followed by the answer's `opening`. Special tokens inside a turn stay text."""
         mark = "\ue000"  # A private-use character, which templates pass through. It grows until it is unique.
-        while any(mark in text for text in (opening, *(message["content"] for message in turns))):
+        while any(mark in text for text in (opening, *_texts([turns, list(tools)]))):
             mark += "\ue001"
 
-        def marked(text: str) -> str:
-            return self._special.sub(lambda found: f"{mark}{self.special_tokens.index(found[0])}{mark}", text)
+        def marked(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._special.sub(lambda found: f"{mark}{self.special_tokens.index(found[0])}{mark}", value)
+            if isinstance(value, dict):
+                return {marked(key): marked(item) for key, item in value.items()}
+            return list(map(marked, value)) if isinstance(value, list) else value
 
-        turns = [message | {"content": marked(message["content"])} for message in turns]
-        for found in (self._markup.search(message["content"]) for message in turns if self.is_native):
+        turns, arguments = marked(turns), {"tools": marked(list(tools))} if tools else {}
+        for found in map(self._markup.search, _texts([turns, arguments]) if self.is_native else ()):
             if found:  # The tokenizer has no way to read it as text.
                 raise RowError(f"a turn contains {found[0]}, which the chat template uses to mark turns")
-        text = self.apply(turns, to_answer=to_answer)
-        self._check_context(turns, text, {})
+        text = self.apply(turns, arguments, to_answer=to_answer)
+        self._check_context(turns, text, arguments)
         pieces = (text + (self._lead + marked(opening) if opening else "")).split(mark)
         ids = [
             self.encode.whole(self.special_tokens[int(piece)], as_words=True) if index % 2 else self.encode(piece)

@@ -54,8 +54,8 @@ class JudgeReward:
             if self._failed > self._asked / 2 and len(self._failed_rows) > _FEW_ROWS:
                 raise InputError(f"{problem}. {' '.join(by_reason(failed))} Then run again to resume.")
             log.warning(f"{problem}, which are left without a reward. {' '.join(by_reason(failed))}")
-        found = (grades.get(at, 0.0) for at in range(len(rollouts)))
-        return [Scored(None, grade, failed=True) if isinstance(grade, str) else Scored(grade) for grade in found]
+        found = (grades.get(at, judging.Judgement(0.0, "")) for at in range(len(rollouts)))
+        return [Scored(None, own, failed=True) if isinstance(own, str) else Scored(own.score) for own in found]
 
 
 def _request(rollout: Rollout) -> str:

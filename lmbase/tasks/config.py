@@ -13,6 +13,7 @@ from lmbase.tasks.structured import patterns
 LabelText = Annotated[str, BeforeValidator(lambda label: json.dumps(label) if isinstance(label, int) else label)]
 _MetricName = Literal[tuple(TASK_METRICS)]  # type: ignore[valid-type]
 _Function = Annotated[str, Field(pattern=FUNCTION_PATTERN)]
+Variables = dict[str, str | int | float | bool]
 METRIC_OF_SETTING = {key: name for name, metric in TASK_METRICS.items() for key in metric.settings}
 
 
@@ -33,7 +34,13 @@ class TaskConfig(Section):
     one, and otherwise a third of the `train` rows."""
     prompt: str | list[str] = Field(default="{input}", min_length=1)
     """The user prompt template, or a list of them. `{input}`, and any other field's name in braces, is replaced
-    with that field of the row."""
+    with that field of the row. In a conversation, it makes the last user turn, whose text is `{input}`."""
+    examples: Annotated[str | list[dict[str, Any]] | None, Place.DISK, MAY_CHANGE] = None
+    """Few-shot examples, as a file or a list of rows. Each is sent as a user and an assistant turn before every
+    row, and is never itself a training or test row."""
+    tools: Annotated[str | list[dict[str, Any]] | None, Place.DISK, MAY_CHANGE] = None
+    """The definitions of the tools that the model may call, as a file or a list. A row's own `tools` replace
+    them."""
     columns: dict[Literal["input", "target"], str] = Field(default_factory=dict)
     """Maps `input` and `target` to the file's own column names, as in `{input: review}`."""
     metric: Annotated[_MetricName | _Function | None, WrapValidator(keeping_functions), Place.CODE] = None  # type: ignore[valid-type]
@@ -44,7 +51,7 @@ class TaskConfig(Section):
     """A list of the possible answers, or a map from coded targets to words, as in `{0: bad, 1: good}`. Default:
     the distinct targets."""
     rubric: str | None = Field(default=None, min_length=1)
-    """What the `judge` metric should look for in a reply."""
+    """What the `judge` metric should look for in a reply. A row's own `rubric` replaces it."""
     fields: list[str] | None = Field(default=None, min_length=1)
     """The fields that the `json_fields` metric compares, as in `[name, address.city]`. Default: all of them."""
     json_schema: Annotated[str | dict[str, Any] | None, Place.DISK, MAY_CHANGE] = None
@@ -66,8 +73,6 @@ class TaskConfig(Section):
                 "labels", "rubric", "scoring", *METRIC_OF_SETTING, because="`metric` is a function"
             )
             return self
-        if self.metric == "judge" and self.rubric is None:
-            raise SettingError("metric", "is `judge`, which needs a `rubric`. Add one that says what to look for.")
         if self.metric == "json_schema" and self.json_schema is None:
             raise SettingError("metric", "is `json_schema`, which needs a schema. Add it as `json_schema`.")
         if self.metric not in (None, "judge"):
@@ -78,6 +83,10 @@ class TaskConfig(Section):
             self._refuse_unused(*unused, because=f"the metric is {metric}")
         check_pattern(self.pattern)
         return self
+
+    @property
+    def prompts(self) -> list[str]:
+        return list(dict.fromkeys([self.prompt] if isinstance(self.prompt, str) else self.prompt))
 
     @property
     def chosen_metric(self) -> str | None:

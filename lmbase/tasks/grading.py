@@ -8,7 +8,7 @@ from lmbase.chat.calls import Caller
 from lmbase.chat.requests import Request
 from lmbase.data.messages import Turns, turn
 from lmbase.progress import Progress
-from lmbase.tasks import judging
+from lmbase.tasks import judging, slots
 from lmbase.tasks.metrics import Case, Grade, failed_grade
 from lmbase.tasks.task import Task
 
@@ -29,16 +29,21 @@ class Trial(NamedTuple):
         return self.task.examples if self.examples is None else self.examples
 
     def messages(self, case: Case) -> Turns:
-        messages = [turn("system", self.system)] if self.system else []
-        for example in self.shots:
-            messages += [*self.task.turns(self.prompt, example), self.task.answer_turn(example)]
+        """A conversation's own system message is sent only if the trial has no system prompt."""
+        system = slots.fill_system(self.system, case.variables) if self.system else case.system
+        messages = [turn("system", system)] if system else []
+        for position, example in enumerate(self.shots):
+            messages += self.task.turns(self.prompt, example) + self.task.answer_turns(example, position)
         return messages + self.task.turns(self.prompt, case)
 
     def requests(self) -> list[Request]:
-        metric = self.task.metric
-        if self.task.by_likelihood:
-            return [Request(self.messages(case), choices=tuple(metric.labels)) for case in self.cases]
-        return [Request(self.messages(case), stop=metric.stop) for case in self.cases]
+        return list(map(self._request, self.cases))
+
+    def _request(self, case: Case) -> Request:
+        messages, metric = self.messages(case), self.task.metric
+        if self.task.by_likelihood and not case.rubric:
+            return Request(messages, choices=tuple(metric.labels), tools=case.tools)
+        return Request(messages, stop=None if case.rubric else metric.stop, tools=case.tools)
 
 
 class Grader:
@@ -61,10 +66,13 @@ class Grader:
         grades = [failed_grade(case, reply) for (_, case), reply in zip(rows, replies, strict=True)]
         for task in dict.fromkeys(trial.task for trial in new):
             own = [at for at, (trial, _) in enumerate(rows) if trial.task is task and not replies[at].failure]
+            for at in (at for at in own if rows[at][1].rubric):  # The judge scores these below.
+                grades[at] = Grade(rows[at][1], replies[at], replies[at].spoken or None, 0.0)
+            own = [at for at in own if not rows[at][1].rubric]
             answered = [(rows[at][1], requests[at].messages, replies[at]) for at in own]
             for at, grade in zip(own, task.metric.grade_all(answered), strict=True):
                 grades[at] = grade
-        judged = [index for index, (trial, _) in enumerate(rows) if trial.task.rubric and grades[index].answer]
+        judged = [index for index, (_, case) in enumerate(rows) if case.rubric and grades[index].answer]
         if judged:
             assert self._judge is not None
             work = [_to_grade(rows[index][0].task, grades[index]) for index in judged]
@@ -74,7 +82,8 @@ class Grader:
                 if isinstance(score, str):
                     grades[index] = failed_grade(grade.case, grade.reply._replace(failure=score))
                 else:
-                    grades[index] = grade._replace(score=score)
+                    reasons = "" if rows[index][0].task.is_plain else score.reasons
+                    grades[index] = grade._replace(score=score.score, feedback=reasons)
         self._answered.update(id(grade.case) for grade in grades if not grade.reply.failure)
         self._known.update((_key(trial, case), grade) for (trial, case), grade in zip(rows, grades, strict=True))
         return [[self._known[_key(trial, case)] for case in trial.cases] for trial in trials]
@@ -108,7 +117,7 @@ def check_scoring(tasks: Iterable[Task], *, is_local: bool) -> None:
 def _to_grade(task: Task, grade: Grade) -> judging.ToGrade:
     """The judge sees the task's original prompt, because a tuned prompt could contain text that sways it."""
     request = task.shown(task.prompts[0], grade.case)
-    return judging.ToGrade(task.rubric or "", request, next(iter(grade.case.targets), None), grade.reply.spoken)
+    return judging.ToGrade(grade.case.rubric, request, next(iter(grade.case.targets), None), grade.reply.spoken)
 
 
 def _key(trial: Trial, case: Case) -> _Key:

@@ -9,7 +9,7 @@ from lmbase.chat.requests import Counter, Reply, Request
 from lmbase.data.messages import turn
 from lmbase.tasks.quoting import quoted
 
-Work = TypeVar("Work")
+Work, Read = TypeVar("Work"), TypeVar("Read")
 TRIES = 3
 _MARKS = ("1", "2", "3", "4", "5")
 _MARK = r"score[\s*:=\"]{0,6}(?:(?:is|of)[\s*:]{1,4})?([1-5])"
@@ -31,12 +31,18 @@ class ToGrade(NamedTuple):
     reply: str
 
 
-def judge(caller: Caller, work: Sequence[ToGrade], progress: Counter) -> list[float | str]:
-    """The judge's scores, rescaled from 1-5 to 0-1. In place of a score that it did not give is the reason."""
+class Judgement(NamedTuple):
+    score: float  # rescaled from 1-5 to 0-1
+    reasons: str  # what the judge wrote besides the line with its score
 
-    def read(text: str) -> float | None:
+
+def judge(caller: Caller, work: Sequence[ToGrade], progress: Counter) -> list[Judgement | str]:
+    """In place of a judgement that the judge did not give is the reason."""
+
+    def read(text: str) -> Judgement | None:
         marks = next(filter(None, (form.findall(text) for form in _VERDICTS)), None)
-        return (int(marks[-1]) - 1) / 4 if marks else None
+        reasons = _VERDICTS[1].sub("", _VERDICTS[0].sub("", text)).strip()
+        return Judgement((int(marks[-1]) - 1) / 4, reasons) if marks else None
 
     def request(row: ToGrade, attempt: int) -> Request:
         return _request(row, attempt, is_local=caller.model.is_local)
@@ -48,11 +54,11 @@ def verdicts(
     caller: Caller,
     work: Sequence[Work],
     request: Callable[[Work, int], Request],
-    read: Callable[[str], float | None],
+    read: Callable[[str], Read | None],
     progress: Counter,
-) -> list[float | str]:
+) -> list[Read | str]:
     """Each verdict, or the reason why there is none. One that cannot be parsed is asked for `TRIES` times."""
-    found: dict[int, float | str] = {}
+    found: dict[int, Read | str] = {}
     unread: dict[int, Reply] = {}
     for attempt in range(TRIES):
         pending = [index for index in range(len(work)) if index not in found]

@@ -13,7 +13,7 @@ import numpy as np
 
 from lmbase.chat.reasoning import final_answer
 from lmbase.chat.requests import Reply, Stop
-from lmbase.data.messages import Chat, Turns
+from lmbase.data.messages import Chat, Message, Turns
 from lmbase.data.records import Record
 from lmbase.errors import RowError, first_line, quoted
 from lmbase.metrics.intervals import macro_f1
@@ -27,7 +27,7 @@ MetricFunction = Callable[..., Any]
 _MAX_GUESSED_LABELS, _MAX_RATING_STEPS = 20, 5
 MAX_DROPPED = 0.25  # the share of a task's rows that may be unusable
 MAX_LABELS = 1000
-_NO_CALL = "[]"
+NO_CALL = "[]"
 
 
 class Case(NamedTuple):
@@ -39,10 +39,20 @@ class Case(NamedTuple):
     fields: Mapping[str, Any]
     file: str = ""  # set if the rows come from several files
     written: tuple[str, ...] = ()  # the targets as the row has them
+    turns: tuple[Message, ...] = ()  # of a conversation, without its system message and its answer
+    system: str = ""  # a conversation's own system message
+    answer: str = ""  # a conversation's last turn, if that gave the target
+    tools: tuple[dict[str, Any], ...] = ()
+    variables: Mapping[str, str] = {}  # the text that fills each placeholder of the system prompt
+    rubric: str = ""  # If it has one, the judge grades it.
+    context: tuple[str, ...] = ()  # what else tells it from a row with the same `slots`
 
     @property
     def input_length(self) -> int:
-        return sum(map(len, self.slots.values()))
+        said = [message["content"] for message in self.turns]
+        return max(sum(map(len, self.slots.values())), sum(map(len, said))) + sum(
+            map(len, self.variables.values())
+        )
 
 
 class Grade(NamedTuple):
@@ -50,7 +60,7 @@ class Grade(NamedTuple):
     reply: Reply
     answer: str | None  # parsed from the reply, or None if that failed
     score: float
-    feedback: str = ""  # from the user's function
+    feedback: str = ""  # from the user's function, or the judge's reasons
 
 
 def failed_grade(case: Case, reply: Reply) -> Grade:
@@ -321,13 +331,13 @@ class ToolCallMatch(Metric):
             raise RowError(
                 f"the target is not a valid tool call ({first_line(error).partition(':')[0]})"
             ) from error
-        if not calls and text != _NO_CALL:
+        if not calls and text != NO_CALL:
             raise RowError('the target is not a tool call such as {"name": "f", "arguments": {"x": 1}}, or []')
         return text
 
     def read(self, reply: str) -> str | None:
         try:
-            return reply if tool_calls.parse(reply) else _NO_CALL if reply else None
+            return reply if tool_calls.parse(reply) else NO_CALL if reply else None
         except ValueError:
             return None
 
@@ -337,7 +347,7 @@ class ToolCallMatch(Metric):
     def grade(self, case: Case, reply: Reply) -> Grade:
         grade = super().grade(case, reply)
         # A call may be in unknown markup, or may have been about to come.
-        is_unread = grade.answer == _NO_CALL and (reply.cut_off or not grade.score)
+        is_unread = grade.answer == NO_CALL and (reply.cut_off or not grade.score)
         return Grade(case, reply, None, 0.0) if is_unread else grade
 
 
@@ -397,7 +407,7 @@ def guess_metric(targets: Sequence[str]) -> str:
         return any(re.fullmatch(pattern, target) for target in targets)
 
     # If other targets are mixed in with these, `exact` grades them all, and it too compares JSON as JSON.
-    if mostly(tool_calls.is_call) and mostly(lambda t: t == _NO_CALL or tool_calls.is_call(t), 1 - MAX_DROPPED):
+    if mostly(tool_calls.is_call) and mostly(lambda t: t == NO_CALL or tool_calls.is_call(t), 1 - MAX_DROPPED):
         return "tool_call"
     if mostly(json_values.is_container) and all(map(json_values.is_json, targets)):
         return "json"

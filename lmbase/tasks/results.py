@@ -49,7 +49,8 @@ def row_results(
     results = []
     for row, grade in enumerate(sides["model"][0]):
         case = grade.case
-        key = xxhash.xxh3_64_hexdigest(ascii((task.name, identity(case), case.targets)).encode())
+        own_rubric = [case.rubric] if case.rubric not in ("", task.rubric) else []
+        key = xxhash.xxh3_64_hexdigest(ascii((task.name, identity(case), case.targets, *own_rubric)).encode())
         if failed and row in failed:
             terms = {"model": {}, "failure": failed[row]["reason"]}
         else:

@@ -43,12 +43,12 @@ def whole(value: Any) -> list[str]:
 def right_answers(value: Any, field: str) -> list[str]:
     """Like `listed`, but it also unpacks the answers of SQuAD and TriviaQA, and a list in a spreadsheet's cell."""
     if isinstance(value, str) and field in ("answers", "targets") and value.lstrip().startswith("["):
-        value = _structure(value)
+        value = structure(value)
     return [answer for text in listed(value) for answer in _unpacked(text)]
 
 
 def _unpacked(text: str) -> list[str]:
-    if not text.startswith("{") or not isinstance(value := _structure(text), dict):
+    if not text.startswith("{") or not isinstance(value := structure(text), dict):
         return [text]
     if "text" in value and ("answer_start" in value or (len(value) == 1 and isinstance(value["text"], list))):
         return list(dict.fromkeys(listed(value["text"])))
@@ -57,7 +57,7 @@ def _unpacked(text: str) -> list[str]:
     return [text]
 
 
-def _structure(text: str) -> Any:
+def structure(text: str) -> Any:
     """The value of a cell that holds JSON or, as pandas writes it, Python. Any other text is returned as it is."""
     with suppress(ValueError):
         return json_values.parse(text)

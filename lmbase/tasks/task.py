@@ -1,67 +1,30 @@
 """A task: its rows, its user prompts and its metric, read and validated."""
 
-import json
-import logging
+import copy
 import os
-import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import xxhash
 from pydantic import ValidationError
 
-from lmbase.data.messages import Message, Turns, turn
-from lmbase.data.records import Record, RowNote, commonest
-from lmbase.data.sources import read
-from lmbase.errors import InputError, RowError, quoted, suggest
-from lmbase.rewards.functions import UserFunction
-from lmbase.rewards.naming import is_function
-from lmbase.section import SettingError, complaint
-from lmbase.tasks import answers, first_release, numerals, slots, targets
+from lmbase.data.messages import Turns, transcript, turn
+from lmbase.data.records import Record, commonest
+from lmbase.errors import InputError, RowError
+from lmbase.section import complaint
+from lmbase.tasks import first_release, slots, targets
 from lmbase.tasks.config import TaskConfig
-from lmbase.tasks.metrics import (
-    MAX_DROPPED,
-    MAX_LABELS,
-    TASK_METRICS,
-    Case,
-    FromFunction,
-    Metric,
-    MetricFunction,
-    Number,
-    guess_metric,
-)
+from lmbase.tasks.metrics import MAX_DROPPED, NO_CALL, Case, Choice, MetricFunction, Number, ToolCallMatch
+from lmbase.tasks.rows import conversations
+from lmbase.tasks.rows.cases import CONFLICT, CaseReader, SystemFields, TaskRows
+from lmbase.tasks.rows.cases import identity as identity
+from lmbase.tasks.rows.columns import TaskColumns, TaskRow
+from lmbase.tasks.rows.scoring import TaskScoring
+from lmbase.tasks.rows.tables import Rows, by_name, read_tables
+from lmbase.tasks.structured import tool_calls
 
-log = logging.getLogger(__name__)
-Rows = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _TEST_SHARE = 1 / 3
-_REPEAT = "its input repeats an earlier row's"
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-_COMMA_AND_UNIT = re.compile(r"-?[\d.]+,\d\d? ?[^\d\s,]{1,6}")
-_NAMES = {
-    "input": ("input", "question", "prompt", "text"),
-    "target": ("target", "targets", "answer", "answers", "label", "output", "completion"),
-}
-
-
-class TaskRows(NamedTuple):
-    """The usable and the dropped rows of a task's `train` or `test` data."""
-
-    source: str
-    cases: list[Case]
-    dropped: list[RowNote]
-    fingerprint: str
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "source": self.source,
-            "read": len(self.cases) + len(self.dropped),
-            "kept": len(self.cases),
-            "dropped": [entry.as_json() for entry in self.dropped],
-            "fingerprint": self.fingerprint,
-        }
 
 
 class Task:
@@ -75,8 +38,10 @@ class Task:
         test: The rows to report scores on, in the same forms. Default: a third of `train`.
         metric: A metric's name, or a function `f(reply, row)` that returns a score from 0 to 1, alone or with
             feedback text. It may also be a reward function in TRL's style, or be named as `FILE.py:NAME`.
-        **settings: The other keys of a task in a recipe, such as `prompt` and `labels`.
+        **settings: The other keys of a task in a recipe, such as `prompt`, `labels`, `examples` and `tools`.
     """
+
+    is_plain = False  # See `PlainTask`.
 
     def __init__(
         self,
@@ -88,60 +53,105 @@ class Task:
         **settings: Any,
     ) -> None:
         self.name = name
-        given = {part: rows for part, rows in (("train", train), ("test", test)) if rows is not None}
-        named = {"metric": metric, **{part: part for part in given}}
+        lists = {"train": train, "test": test} | {key: settings.pop(key, None) for key in ("examples", "tools")}
+        given = {key: rows for key, rows in lists.items() if rows is not None}
         try:
+            named = {"metric": metric, **{key: key for key in given}}
             config = TaskConfig.model_validate({"name": name, **named, **settings})
         except ValidationError as error:
             raise self.error(complaint(error)) from None
+        for key, rows in given.items():
+            if not isinstance(rows, str | os.PathLike) and not hasattr(rows, "__iter__"):
+                raise self.error(f"`{key}` must be a file, a list of dicts or a data frame.")
         self.rubric, self.by_likelihood = config.rubric, config.scoring == "likelihood"
-        self.prompts = list(dict.fromkeys([config.prompt] if isinstance(config.prompt, str) else config.prompt))
-        self._config, self._tables = config, _tables(name, given)
-        rows = [record.fields for _, records in self._tables.values() for record in records]
-        fields = list(dict.fromkeys(key for row in rows for key in _by_name(row)))
-        self._input, self._target = (self._field(role, config.columns, fields) for role in ("input", "target"))
-        self.slots = self._find_slots(fields)
-        named_labels = config.labels if isinstance(config.labels, dict) else {}
-        self._label_of = {answers.fold(target): label for target, label in named_labels.items()}
-        self.function = UserFunction(config.metric or "", is_share=True) if is_function(config.metric) else None
-        self.metric_name, self.metric = self._metric(config, rows, fields)
-        self.metric.prompts = self.prompts
-        self._decimal_marks = self._find_decimal_marks(rows, is_inferred=config.metric is None)
-        self.parts = {part: self._read_rows(*table) for part, table in self._tables.items()}
-        self.examples: tuple[Case, ...] = ()
+        self._config, self._tables, self.prompts = config, read_tables(name, given), config.prompts
+        examples, tools = self._tables.pop("examples", None), self._tables.pop("tools", None)
+        fields = [record.fields for _, records in self._tables.values() for record in records]
+        self.columns = TaskColumns(config, fields, is_plain=self.is_plain)
+        self._scoring = scoring = TaskScoring(config, self.columns, self._readable(fields))
+        self.slots, self.function = self.columns.slots, scoring.function
+        self.metric_name, self.metric = scoring.name, scoring.metric
+        self._reader = CaseReader(self.columns, scoring, self._read_tools(*tools) if tools else ())
+        self.given_examples = self._reader.examples(examples) if examples else None
+        if self.given_examples and (unusable := self.given_examples.unusable):
+            raise self.error(f"some of its `examples` cannot be used.{commonest(unusable)}\nFix or remove them.")
+        self.examples = tuple(self.given_examples.cases) if self.given_examples else ()
+        self.parts = self._reader.parts(self._tables, SystemFields(), self.examples)
+        # Rows that seem to repeat each other may differ in a field that the system prompt will use.
+        spare = set(self.columns.names) - {*self.slots.values(), self.columns.target_source}
+        self._check_usable(excused=CONFLICT if spare else None)
         if self.function:
-            cases = (case for part in self.parts.values() for case in part.cases)
-            self.function.check([Record(case.line, case.fields) for case in cases])
-        if config.metric is None and isinstance(self.metric, Number):
-            self._warn_of_lists()
+            self.function.check([Record(case.line, case.fields) for case in self.cases])
+        scoring.warn_of_targets(self.cases)
 
     def __repr__(self) -> str:
         return f"Task({self.name!r})"
 
-    def describe(self) -> str:
-        """The fields, metric and labels in use, which may have been inferred from the rows."""
-        labels = shorten(f": {', '.join(self.metric.labels)}", 200) if self.metric.labels else ""
-        fields = " and ".join(f"`{field}`" for field in dict.fromkeys(self.slots.values()))
-        target = f", target `{self._target}`" if self._target and self.metric_name != "json_schema" else ""
-        target += " with decimal commas" * ("," in self._decimal_marks)
-        return f"input {fields}{target}, metric {self.metric_name}{labels}"
+    @property
+    def cases(self) -> list[Case]:
+        return [case for part in self.parts.values() for case in part.cases]
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether a judge grades any of its rows."""
+        return any(case.rubric for case in self.cases)
 
     @property
     def grading_rules(self) -> str:
         """What a score depends on, besides the metric's name and the rows."""
         return self.rubric or self.metric.rules
 
-    def turns(self, prompt: str, case: Case) -> Turns:
-        """The row's messages under a user prompt."""
-        return [turn("user", slots.fill(prompt, case.slots))]
+    def describe(self) -> str:
+        """The fields, metric and labels in use, which may have been inferred from the rows."""
+        columns = self.columns
+        labels = shorten(f": {', '.join(self.metric.labels)}", 200) if self.metric.labels else ""
+        fields = " and ".join(f"`{field}`" for field in dict.fromkeys(self.slots.values()))
+        text = f"conversations in `{columns.conversation}`" if columns.conversation else f"input {fields}"
+        if columns.target and self.metric_name != "json_schema":
+            is_turn = columns.target_source == columns.conversation
+            text += ", targets from their last turns" if is_turn else f", target `{columns.target}`"
+        text += " with decimal commas" * ("," in self._scoring.decimal_marks)
+        counts = {
+            "rows with tools": sum(bool(case.tools) for case in self.cases),
+            "rows judged by their own rubric": sum(case.rubric not in ("", self.rubric) for case in self.cases),
+            "few-shot examples": len(self.examples),
+        }
+        text += "".join(f", {what}: {count:,}" for what, count in counts.items() if count)
+        return f"{text}, metric {self.metric_name}{labels}"
 
-    def answer_turn(self, case: Case) -> Message:
-        """The row's target as the assistant's reply, for a few-shot example."""
-        return turn("assistant", case.targets[0] if self.metric.has_labels else case.written[0])
+    def filling(self, system: SystemFields) -> Self:
+        """The task whose cases have a value for each of these placeholders. It leaves this task as it is."""
+        task = self
+        if system != SystemFields():
+            task = copy.copy(self)
+            task.parts = self._reader.parts(self._tables, system, self.examples)
+        task._check_usable(excused=None)
+        return task
+
+    def turns(self, prompt: str, case: Case) -> Turns:
+        """The row's messages, without a system message. The user prompt makes the last user turn."""
+        asked = slots.fill(prompt, case.slots)
+        if not (turns := list(case.turns)):
+            return [turn("user", asked)]
+        last = conversations.last_user_turn(turns)
+        turns[last] = turns[last] | {"content": asked}
+        return turns
+
+    def answer_turns(self, case: Case, position: int) -> Turns:
+        """The row's target as the assistant's reply, for the few-shot example at this position."""
+        # The first keep their working and their brackets. Other targets may be codes, or SQuAD's objects.
+        [text, *_] = case.written if isinstance(self.metric, Number | Choice) else case.targets
+        if isinstance(self.metric, ToolCallMatch) and case.tools and text != NO_CALL:
+            calls = [call._asdict() for call in tool_calls.parse(text)]
+            return conversations.calling_turns(calls, first=100 * (position + 1))
+        return [turn("assistant", case.answer or text)]
 
     def shown(self, prompt: str, case: Case) -> str:
         """The row's input as one text, for the optimizer, the judge and reports."""
-        return slots.fill(prompt, case.slots)
+        lines = [f"{{{name}}} in the system prompt: {text}" for name, text in case.variables.items()]
+        if case.tools:
+            lines.append(f"Tools: {targets.text_of([tool['function'] for tool in case.tools])}")
+        return "\n\n".join([*lines, transcript(self.turns(prompt, case))])
 
     def train_and_test(self, seed: int, max_test_rows: int | None) -> tuple[list[Case], list[Case]]:
         def shuffled(part: str) -> list[Case]:
@@ -160,223 +170,57 @@ class Task:
     def error(self, problem: str) -> InputError:
         return InputError(f"Task {self.name}: {problem}")
 
-    def _field(self, role: Any, columns: Mapping[Any, str], fields: list[str]) -> str | None:
-        if role not in columns:
-            taken = {field.strip().lower() for field in columns.values()}
-            return next((name for name in _NAMES[role] if name in fields and name not in taken), None)
-        if (field := columns[role].strip().lower()) not in fields:
-            raise self.error(f"`columns` names the field {columns[role]}, but the rows have: {_listed(fields)}.")
-        return field
-
-    def _find_slots(self, fields: list[str]) -> dict[str, str]:
-        """Maps each placeholder of the prompts to the field that fills it."""
-        known = dict.fromkeys(("input", "question"), self._input) if self._input else {}
-        known |= {field: field for field in fields if field != "input" or not self._input}
-        wanted = []
-        for prompt in self.prompts:
-            found = slots.slots_in(prompt, known)
-            if leak := [name for name in found if known[name] == self._target]:
-                raise self.error(f"the prompt {quoted(prompt, 60)} reveals the target. Remove {{{leak[0]}}}.")
-            if not found and not self._input:
-                raise self.error(
-                    f"the rows have no `input` field. They have: {_listed(fields)}. Choose one with "
-                    "`columns: {input: NAME}`, or put field names in braces in the prompt."
-                )
-            if not found:
-                raise self.error(f"the prompt {quoted(prompt, 60)} has no placeholder. Put {{input}} in it.")
-            for name in set(slots.braced(prompt)) - set(found):
-                if hint := suggest(name, known):
-                    log.warning(f"Task {self.name}: {{{name}}} is not a field, so it is sent as plain text.{hint}")
-            if odd := re.search(r"\\n|\{\{\w+\}\}", prompt):
-                log.warning(
-                    f"Task {self.name}: the prompt's {odd[0]} will keep its backslash or outer braces. Write "
-                    "placeholders with single braces. In YAML, \\n is a line break only inside double quotes."
-                )
-            wanted.append({known[name] for name in found})
-        if any(other != wanted[0] for other in wanted):
-            raise self.error("its prompts have different placeholders. Use the same ones in every prompt.")
-        return {name: field for name, field in known.items() if field in wanted[0]}
-
-    def _metric(self, config: TaskConfig, rows: list[Any], fields: list[str]) -> tuple[str, Metric]:
-        if self.function:
-            return self.function.label if self.function.file else "function", FromFunction(self.function)
-        found = self._all_targets(rows)
-        name = config.chosen_metric or ("label" if config.labels or self.by_likelihood else guess_metric(found))
-        kind = TASK_METRICS[name]
-        if not found and kind.needs_target and not config.pattern:
-            raise self.error(
-                f"the rows have no `target` field. They have: {_listed(fields)}. Set `columns: {{target: NAME}}`."
-            )
-        if kind.has_labels:
-            return name, kind(self._labels(config, found))
-        try:
-            metric = kind((), **{key: getattr(config, key) for key in kind.settings})
-        except SettingError as error:
-            raise self.error(str(error)) from error
-        if config.pattern and found:  # A row without a target would otherwise be right whatever it matched.
-            metric.needs_target = True
-        return name, metric
-
-    def _labels(self, config: TaskConfig, found: list[str]) -> list[str]:
-        labels = [label.strip() for label in dict.fromkeys(self._label_of.values()) or config.labels or ()]
-        if not all(map(answers.fold, labels)) or len(set(map(answers.fold, labels))) < len(labels):
-            raise self.error("`labels` has an empty label, or two that differ only in case or spacing. Remove it.")
-        # Each label takes its most common spelling.
-        spellings = sorted(Counter(found).items(), key=lambda item: (item[1], item[0]))
-        labels = labels or sorted({answers.fold(t): t for t, _ in spellings if answers.fold(t)}.values())
-        if not 2 <= len(labels) <= MAX_LABELS:
-            raise self.error(
-                f"it has {len(labels)} labels, and needs 2 to {MAX_LABELS:,}. Set `labels` or `metric`."
-            )
-        return labels
-
-    def _all_targets(self, rows: list[Any]) -> list[str]:
-        found = []
-        for row in rows:
-            with suppress(RowError):  # The row is dropped later, with its line.
-                found += self._right_answers(_by_name(row).get(self._target or ""))
-        return found
-
-    def _right_answers(self, value: Any) -> list[str]:
-        found = targets.right_answers(value, self._target or "")
-        return [self._label_of.get(answers.fold(text), text) for text in found] if self._label_of else found
-
-    def _find_decimal_marks(self, rows: list[Any], *, is_inferred: bool) -> set[str]:
-        """The decimal marks of numeric targets. It warns where a comma may be misread."""
-        if not isinstance(self.metric, Number):
-            found = self._all_targets(rows) if is_inferred and self.metric_name == "exact" else []
-            if with_unit := next(filter(_COMMA_AND_UNIT.fullmatch, found), None):
-                log.warning(
-                    f"Task {self.name}: targets such as {quoted(with_unit, 40)} are compared as text, so a reply "
-                    "with a decimal point is wrong. To compare values, remove the units from the targets."
-                )
-            return set()
-        marks = numerals.decimal_marks(found := self._all_targets(rows))
-        if not marks and (unsure := next((t for t in found if "," in t and numerals.is_ambiguous(t)), None)):
-            log.warning(
-                f"Task {self.name}: the target {unsure} is read as {numerals.number(unsure)}. If its comma is a "
-                "decimal mark, write the targets with decimal points."
-            )
-        return marks
-
-    def _warn_of_lists(self) -> None:
-        """Several different numbers are more often one answer, such as a sorted list, than several right ones."""
-        cases = (case for part in self.parts.values() for case in part.cases)
-        if case := next((case for case in cases if len(set(case.targets)) > 1), None):
-            log.warning(
-                f"Task {self.name}: the target of row {case.line} is a list, so any one of its numbers is right. "
-                "If the whole list is the answer, set `metric: json`."
-            )
-
-    def _targets(self, value: Any) -> tuple[str, ...]:
-        if self.metric.takes_json:
-            found = targets.whole(value)
-        else:
-            found = self._right_answers(value) if self.metric.needs_target else targets.listed(value)
-        return tuple(self.metric.target(numerals.with_decimal_point(text, self._decimal_marks)) for text in found)
-
-    def _fingerprint(self, cases: list[Case]) -> str:
-        """Of the targets as they are written, so that it stays the same when a release parses them better."""
-        rows: list[Any] = [(case.slots, case.written) for case in cases]
-        if self.function:  # It may read any field.
-            rows += [sorted(map(ascii, case.fields.items())) for case in cases]
-        return xxhash.xxh3_128_hexdigest(json.dumps([rows, self.metric.content]).encode())
-
     def first_fingerprints(self) -> dict[str, str]:
         """The fingerprint that the first release gave each part."""
 
         def written(record: Record) -> first_release.WrittenRow:
+            row = by_name(record.fields)
             slot_texts: dict[str, str] = {}
             found: list[str] = []
             with suppress(RowError):
-                found = targets.listed(_by_name(record.fields).get(self._target or ""))
-                slot_texts = self._slot_texts(record)
+                found = targets.listed(row.get(self.columns.target or ""))
+                slot_texts = self._reader.slot_texts(TaskRow(row, []))
             return slot_texts, found
 
-        if self.function:  # The first release stored no such task.
+        if self.function or not self.is_plain:  # The first release stored no such task.
             return dict.fromkeys(self._tables, "")
         parts = {part: list(map(written, records)) for part, (_, records) in self._tables.items()}
         return first_release.fingerprints(self._config, parts)
 
-    def _read_rows(self, source: str, records: list[Record]) -> TaskRows:
-        part = TaskRows(source, [], [], "")
-        first: dict[tuple[str, ...], Case] = {}
-        for record in records:
+    def _readable(self, fields: list[Any]) -> list[TaskRow]:
+        rows, problems = [], []
+        for row in fields:
             try:
-                case = self._case(record)
-                if (earlier := first.setdefault(_input_texts(case), case)) is not case:
-                    raise RowError(_REPEAT + ", with another target" * (earlier.targets != case.targets))
-                part.cases.append(case)
-            except RowError as error:
-                part.dropped.append(RowNote(record.line, str(error), record.file))
-        unusable = [entry for entry in part.dropped if entry.reason != _REPEAT]
-        if not part.cases or len(unusable) > MAX_DROPPED * len(records):
-            raise self.error(
-                f"{len(part.dropped)} of the {len(records)} rows of {source} cannot be used."
-                f"{commonest(part.dropped)}\n"
-                f"Fix them, or check `columns`, `labels` and `metric` ({self.describe()})."
-            )
-        return part._replace(fingerprint=self._fingerprint(part.cases))
+                rows.append(self.columns.read(row))
+            except RowError as error:  # The row is dropped later, with its line.
+                problems.append(error)
+        if not rows and self.columns.conversation:
+            raise self.error(f"no row of `{self.columns.conversation}` can be used. In the first, {problems[0]}.")
+        return rows
 
-    def _slot_texts(self, record: Record) -> dict[str, str]:
-        if not isinstance(record.fields, Mapping):
-            raise RowError("the row has no named fields")
-        row = _by_name(record.fields)
-        values = {name: targets.text_of(row.get(field)) for name, field in self.slots.items()}
-        if not any(value.strip() for value in values.values()):
-            raise RowError("the input is empty")
-        if absent := [field for field in self.slots.values() if field not in row]:
-            raise RowError(f"the row has no `{absent[0]}`")
-        return values
+    def _read_tools(self, source: str, records: list[Record]) -> conversations.Tools:
+        try:
+            return conversations.read_tools([record.fields for record in records])
+        except RowError as error:
+            raise self.error(f"in {source}, {error}. Fix it.") from error
 
-    def _case(self, record: Record) -> Case:
-        values, given = self._slot_texts(record), _by_name(record.fields).get(self._target or "")
-        expected = self._targets(given)
-        if self.metric.needs_target and not expected:
-            raise RowError("the target is empty")
-        if any(map(_SURROGATE.search, (*values.values(), *expected))):
-            raise RowError("the text is not valid Unicode: it has half of a surrogate pair")
-        return Case(record.line, values, expected, record.fields, record.file, tuple(targets.listed(given)))
+    def _check_usable(self, excused: str | None) -> None:
+        part: TaskRows
+        for part in self.parts.values():
+            count = len(part.cases) + len(part.dropped)
+            if not part.cases or sum(note.reason != excused for note in part.unusable) > MAX_DROPPED * count:
+                raise self.error(
+                    f"{len(part.dropped)} of the {count} rows of {part.source} cannot be used."
+                    f"{commonest(part.dropped)}\n"
+                    f"Fix them, or check `columns`, `labels` and `metric` ({self.describe()})."
+                )
 
 
-def identity(case: Case) -> tuple[str, ...]:
-    """A key that is equal for rows with the same input, even in tasks that name their fields differently."""
-    return tuple(sorted(set(_input_texts(case))))
+class PlainTask(Task):
+    """A task of a run that an earlier release began, which must go on sending the same requests.
 
+    Its rows have no conversations, tools or rubrics, braces in a system prompt are text, and a judge's reasons
+    are not passed on.
+    """
 
-def _input_texts(case: Case) -> tuple[str, ...]:
-    return tuple(" ".join(value.split()) for value in case.slots.values())
-
-
-def _tables(name: str, given: Mapping[str, Rows]) -> dict[str, tuple[str, list[Record]]]:
-    tables = {}
-    for part, rows in given.items():
-        if not isinstance(rows, str | os.PathLike):
-            tables[part] = f"`{part}`", _numbered(rows)
-            continue
-        path, records = os.fspath(rows), read(os.fspath(rows))
-        # BIG-Bench Hard nests its rows under `examples`, and MetaSPO's own data under `train` and `test`.
-        whole = _by_name(records[0].fields) if len(records) == 1 else {}
-        lists = {key: whole[key] for key in ("examples", "train", "test") if isinstance(whole.get(key), list)}
-        if lists and not lists.keys() & {part, "examples"}:
-            raise InputError(f"Task {name}: {path} has no `{part}` list. Pass the file as `{next(iter(lists))}`.")
-        tables[part] = path, _numbered(lists.get(part, lists.get("examples", []))) if lists else records
-        if part == "train" and lists.get("test"):
-            tables["test"] = path, _numbered(lists["test"])
-    for source, records in tables.values():
-        if not records:
-            raise InputError(f"Task {name}: {source} has no rows.")
-    return tables
-
-
-def _numbered(rows: Iterable[Any]) -> list[Record]:
-    rows = rows.to_dict("records") if hasattr(rows, "iterrows") else rows  # type: ignore[attr-defined]
-    return [Record(number, row) for number, row in enumerate(rows, 1)]
-
-
-def _by_name(row: Any) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, Mapping) else {}
-
-
-def _listed(fields: Sequence[str]) -> str:
-    return ", ".join(fields[:20]) or "no named fields"
+    is_plain = True

@@ -72,6 +72,15 @@ def read_file(path: Path, sample_by: str | None = None) -> Rows:
         raise InputError(f"`sample_by` has no effect on {path}, because it is for .txt and .md files. Remove it.")
     if sample_by:
         reader = {"line": _text_lines, "paragraph": _paragraphs, "document": _document}[sample_by]
+    yield from _explained(reader, path)
+
+
+def read_document(path: Path) -> str:
+    """The whole of a text file, whatever its suffix."""
+    return "".join(row["text"] for _, row in _explained(_document, path))
+
+
+def _explained(reader: Callable[[Path], Rows], path: Path) -> Rows:
     try:
         yield from reader(path)
     except UnicodeDecodeError as error:
