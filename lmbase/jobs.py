@@ -1,8 +1,9 @@
 """What every task gives the runner: a job whose recipe and data are checked, but whose weights are not loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from lmbase.metrics.thresholds import Measurable
 from lmbase.processes import WorkerFunctions
 from lmbase.progress import Progress
 from lmbase.runs import RunWriter
@@ -19,6 +20,7 @@ class Job(Protocol):
     data_record: dict[str, Any]  # the data reports, as `run.json` stores them
     model_fingerprint: str
     extra_record: Mapping[str, Any] = {}  # more entries for `run.json`
+    measurable: Sequence[Measurable] = ()  # what its recipe's `thresholds`, or a sweep's, may name
     # Otherwise the first process runs the job alone, and may have the others call its `worker_functions`.
     uses_all_processes: bool = False
     worker_functions: WorkerFunctions | None = None

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
 from lmbase.errors import quoted
+from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
 
@@ -148,7 +149,7 @@ class PromptSettings(Section):
         return dict.fromkeys(unused, "`rounds` is 0")
 
 
-class PromptsRecipe(PromptSettings, Recipe):
+class PromptsRecipe(ThresholdSettings, PromptSettings, Recipe):
     model: Annotated[str | ChatModelConfig, Place.DISK_OR_HUB]
     """The model that answers the tasks: a Hub name, a model folder, a training run, or a model section."""
     optimizer_model: Annotated[str | ChatModelConfig | None, Place.DISK_OR_HUB] = None

@@ -8,6 +8,7 @@ from typing import Any
 from lmbase import cards
 from lmbase.chat.config import as_section
 from lmbase.jobs import Job
+from lmbase.metrics.thresholds import Measurable
 from lmbase.pinning import pinned
 from lmbase.progress import Progress
 from lmbase.rewards.functions import code_notes, code_record
@@ -43,6 +44,12 @@ class PromptJob(Job):
         self.data_record = stats.data_reports(experiment.tasks, Path(recipe.output))
         functions = [task.function for task in experiment.tasks if task.function]
         self.extra_record, self._notes = code_record(functions), code_notes(functions)
+        has_baseline = bool(recipe.search.rounds or recipe.evaluation.compare)
+        self.measurable = [
+            Measurable(name, task.name, has_baseline and name == "score")
+            for task in experiment.tasks
+            for name in ("score", "unparsed")
+        ]
 
     def begin(self) -> None:
         for note in self._notes:

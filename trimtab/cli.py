@@ -6,8 +6,10 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Mapping
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated, Literal, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
 
 import typer
 
@@ -46,16 +48,22 @@ def _options(
 
 
 @app.command()
-def run(recipe: RecipeName, overrides: Overrides = None) -> None:
+def run(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
     """Run a recipe. If it is interrupted, run the same command again to resume."""
     from trimtab import runner
 
     _exit_on_signals("Stopped. Run the same command again to resume.")
-    done = runner.run(recipe, overrides)
-    if processes.is_first():
+    with redirect_stdout(sys.stderr) if as_json else nullcontext():  # The user's code may print.
+        done = runner.run(recipe, overrides)
+    if not processes.is_first():
+        return
+    if as_json:
+        print(json.dumps(done.metrics, indent=2))
+    else:
         from trimtab.results.runs import show
 
         show(done)
+    _exit_if_failed(done.metrics)
 
 
 @app.command()
@@ -87,6 +95,10 @@ def compare(
     answers: Annotated[int, typer.Option(min=0, help="How many prompts to print with each run's answer.")] = 3,
     html: Page = None,
     as_json: Json = False,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option(help="Exit with code 3 unless this holds, as in 'score not worse'. It can be repeated."),
+    ] = None,
 ) -> None:
     """Compare runs on the same rows, with a 95% confidence interval for each difference."""
     from trimtab.commands import comparing
@@ -95,13 +107,14 @@ def compare(
     from trimtab.results.comparison import show_comparison
 
     pages.check_free(html)
-    found = comparing.compare(runs)
+    found = comparing.with_thresholds(comparing.compare(runs), threshold or ())
     if html:
         pages.save(html, page_of_comparison(found))
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         show_comparison(found, answers)
+    _exit_if_failed(found)
 
 
 @app.command()
@@ -224,6 +237,13 @@ def index(
     from trimtab.commands import explaining
 
     explaining.add(run, file, trusts=trust_remote_code)
+
+
+def _exit_if_failed(results: Mapping[str, Any]) -> None:
+    from trimtab.results.thresholds import failures
+
+    if failed := failures(results.get("thresholds", ())):
+        _exit("\n".join(failed), 3)
 
 
 def _exit_on_signals(message: str) -> None:

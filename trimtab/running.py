@@ -7,7 +7,7 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import version
@@ -19,10 +19,22 @@ from lmbase.disk import is_full
 from lmbase.errors import InputError, UserCodeError, first_line
 from lmbase.jobs import Job
 from lmbase.memory import minding_memory
+from lmbase.metrics import thresholds
 from lmbase.models.hub import on_behalf_of
 from lmbase.pinning import FIRST_TRIAL, dated_recipe
 from lmbase.progress import Progress
-from lmbase.runs import RECIPE, REPORT, NullWriter, Run, RunWriter, earlier_run, is_run, whereabouts, writing
+from lmbase.runs import (
+    RECIPE,
+    REPORT,
+    NullWriter,
+    Run,
+    RunWriter,
+    earlier_run,
+    is_run,
+    stored_record,
+    whereabouts,
+    writing,
+)
 from lmbase.runs.moves import Whereabouts, code_files, exists
 from lmbase.runs.ownership import check_checkpoints
 from lmbase.section import Recipe
@@ -55,11 +67,15 @@ def prepare_job(recipe: Recipe, pins: Mapping[str, Any] | None = None) -> Job:
     """`pins` is a sweep's first trial as stored. Its Hub commits are used if the folder holds no run yet."""
     task = all_tasks()[recipe.task]
     if task.is_workflow:
-        return task.prepare(recipe, {})
-    earlier, moves = processes.from_first(partial(_earlier, Path(recipe.output)))
-    earlier = {**(earlier or pins), FIRST_TRIAL: pins} if pins else earlier
-    with on_behalf_of(moves):
-        return processes.on_each(partial(task.prepare, recipe, earlier))
+        job = task.prepare(recipe, {})
+    else:
+        earlier, moves = processes.from_first(partial(_earlier, Path(recipe.output)))
+        earlier = {**(earlier or pins), FIRST_TRIAL: pins} if pins else earlier
+        with on_behalf_of(moves):
+            job = processes.on_each(partial(task.prepare, recipe, earlier))
+    if isinstance(recipe, thresholds.ThresholdSettings):
+        thresholds.check(recipe.thresholds, job.measurable)
+    return job
 
 
 def _earlier(output: Path) -> tuple[dict[str, Any], Whereabouts | None]:
@@ -134,8 +150,7 @@ def open_folder(job: Job, record: Mapping[str, Any], lock: ExitStack, *, waits: 
             log.info(f"Executed your code in {file}, to check the recipe")
         log.info(f"{output} has already finished")
         relink(folder, record)
-        if not earlier.report_path.exists():
-            folder.write(REPORT, report_of(earlier))
+        refresh(folder, job.stored_recipe.get("thresholds", []))
         return None
     folder.check_free("metrics.json", REPORT, *all_tasks()[job.stored_recipe["task"]].results(job.stored_recipe))
     check_checkpoints(folder.checkpoints)
@@ -204,8 +219,30 @@ def is_open(folder: RunWriter | None, output: Path) -> bool:
 
 def finish_run(folder: RunWriter, metrics: Mapping[str, Any]) -> None:
     folder.remove(REPORT)  # A pipeline or a sweep can finish more than once.
+    run = Run(folder.path)
+    if texts := stored_record(run)["recipe"].get("thresholds"):
+        metrics = {**metrics, "thresholds": _outcomes(run, texts, metrics)}
     folder.finish(metrics)
-    folder.write(REPORT, report_of(Run(folder.path)))
+    folder.write(REPORT, report_of(run))
+
+
+def refresh(folder: RunWriter, texts: Sequence[str]) -> None:
+    """Tests a finished run against its recipe's present thresholds, and writes its report if it has none."""
+    run = Run(folder.path)
+    metrics, recipe = run.metrics, stored_record(run)["recipe"]
+    outcomes = _outcomes(run, texts, metrics) if texts else []
+    if (texts, outcomes) != (recipe.get("thresholds", []), metrics.pop("thresholds", [])):
+        folder.remove(REPORT)
+        folder.write_json("metrics.json", metrics | ({"thresholds": outcomes} if outcomes else {}))
+        folder.reload()
+        folder.write(RECIPE, yaml_text.dump(recipe | {"thresholds": texts}))
+        folder.record(recipe=recipe | {"thresholds": texts})
+    if not run.report_path.exists():
+        folder.write(REPORT, report_of(run))
+
+
+def _outcomes(run: Run, texts: Sequence[str], metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return thresholds.outcomes(texts, all_tasks()[run.task].measured(run.path, metrics))
 
 
 def _environment() -> dict[str, Any]:

@@ -6,8 +6,9 @@ Loading a recipe reads this table, and must stay fast. So only the recipe classe
 is given as `module:name`, and is imported when it is first called.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import StrEnum
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from align.objectives.table import OBJECTIVES
 from attribution.config import AttributionRecipe, SelectRecipe
 from lmbase.errors import InputError
 from lmbase.jobs import Job
+from lmbase.metrics.thresholds import Measured
 from lmbase.runs import (
     ALL_NOTES,
     ENCODER,
@@ -53,6 +55,8 @@ class TaskEntry(NamedTuple):
     is_workflow: bool = False  # It runs other recipes, and `prepare` returns a `Workflow`.
     # Given the stored recipe, the names that it writes in its folder. A user's file there is refused early.
     results: Callable[[Mapping[str, Any]], Sequence[str]] = lambda recipe: ()
+    # Given the run's folder and its metrics, what `thresholds` test.
+    measured: Callable[[Path, Mapping[str, Any]], Iterable[Measured]] = lambda folder, metrics: ()
 
 
 def lazy(name: str) -> Callable[..., Any]:
@@ -90,6 +94,7 @@ TASKS = {
         lazy("trimtab.report.bodies:prompts_report"),
         {Product.SYSTEM_PROMPT: lambda run, key: run.system_prompt},
         results=lambda recipe: (SYSTEM_PROMPT, ROW_RESULTS, "user_prompts.json", "lineage.jsonl", "answers.jsonl"),
+        measured=lazy("trimtab.results.thresholds:of_prompts"),
     ),
     "attribution": TaskEntry(
         AttributionRecipe,
@@ -113,6 +118,7 @@ TASKS = {
         lazy("trimtab.results.evaluation:show_evaluation_results"),
         lazy("trimtab.report.bodies:evaluation_report"),
         results=lambda recipe: (ROW_RESULTS,),
+        measured=lazy("trimtab.results.thresholds:of_evaluation"),
     ),
     "generate": TaskEntry(
         GenerateRecipe,
@@ -136,6 +142,7 @@ TASKS = {
         lazy("trimtab.report.workflows:sweep_report"),
         is_workflow=True,
         results=lambda recipe: (WINNER,),
+        measured=lazy("trimtab.results.thresholds:of_sweep"),
     ),
 }
 
@@ -153,6 +160,7 @@ def all_tasks() -> dict[str, TaskEntry]:
             ),
             {Product.MODEL: run_folder, Product.ROWS: _training_rows},
             results=_training_results,
+            measured=lazy("trimtab.results.thresholds:of_training"),
         )
         for name, objective in OBJECTIVES.items()
     }

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
 from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
+from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.rewards.config import RewardSetting
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
 from lmbase.tasks.config import TaskConfig
@@ -65,7 +66,7 @@ class JudgeConfig(Section):
         return self
 
 
-class EvaluateRecipe(Recipe):
+class EvaluateRecipe(ThresholdSettings, Recipe):
     model: Annotated[str | ChatModelConfig, Place.DISK_OR_HUB]
     """A Hub name, a model folder, a training run, a `prompts` run, or a section that names a served model."""
     system_prompt: str | None = None

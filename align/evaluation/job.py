@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,12 @@ from lmbase.chat.notes import ReplyNotes
 from lmbase.chat.requests import ChatModel
 from lmbase.data.messages import Text, prompt_key_of
 from lmbase.data.records import commonest, place_of
+from lmbase.data.rows import LABELLED, PREFERENCES, RANKINGS
 from lmbase.errors import InputError
 from lmbase.jobs import Job
 from lmbase.metrics import intervals
+from lmbase.metrics.table import METRICS
+from lmbase.metrics.thresholds import Measurable
 from lmbase.models.hub import is_classifier, locate_model
 from lmbase.pinning import pinned_data
 from lmbase.progress import Progress
@@ -61,6 +64,7 @@ class EvaluationJob(Job):
             self.rows, recipe.samples, recipe.seed, self._reply_notes, needs_expected=needs_expected
         )
         self._check()
+        self.measurable = list(self._measurable())
         opened: dict[str, ChatModel | Judge] = {role: model.backend for role, model in self.models.items()}
         opened |= {"judge": self.judge} if self.judge else {}
         self.stored_recipe = self._stored_recipe(opened)
@@ -116,6 +120,39 @@ class EvaluationJob(Job):
         if self.against == "data" and (not has_expected or (evaluator.unasked and not evaluator.asked)):
             fix = "Remove `judge.against`" if "reference" in self.models else "Name a `reference`"
             raise InputError(f"The judge needs another answer to compare with, and the rows have none. {fix}.")
+
+    def _measurable(self) -> Iterator[Measurable]:
+        """A few of these can still be missing in the end, such as an AUC if the rows have too few labels."""
+        reference = self.models.get("reference")
+        yield from (
+            Measurable(name, t.name, bool(reference)) for t in self.tests for name in ("score", "unparsed")
+        )
+        if not (self.rows and self.evaluator):
+            return
+        is_local, is_asked = bool(self.models["model"].local), bool(self.evaluator.asked)
+        is_scored, has_logps = is_local and bool(self.evaluator.scored), bool(reference and reference.local)
+        is_sampled, is_judged = is_asked and self.resolved.recipe.samples.draws > 0, is_asked and bool(self.judge)
+        is_labelled = is_scored and self.rows.kind == LABELLED
+        is_ranked = is_labelled or (is_scored and self.rows.kind in (PREFERENCES, RANKINGS))
+        # The metrics, whether the model has them, and whether the reference has them too.
+        groups = {
+            "loss": (is_scored, has_logps),
+            "likelihood_accuracy shorter_likelihood_accuracy": (is_ranked, has_logps),
+            "likelihood_auc": (is_labelled, has_logps),
+            "accuracy shorter_accuracy log_ratio_margin": (is_ranked and has_logps, False),
+            "reward_auc good_log_ratio bad_log_ratio": (is_labelled and has_logps, False),
+            "kl": (is_scored and has_logps, False),
+            "answer_length stop_rate": (is_asked, bool(reference)),
+            "reward": (bool(self.resolved.reward), bool(reference)),
+            "self_bleu distinct_1": (is_sampled, False),
+            "entropy": (is_sampled and is_local, False),
+            "drawn_kl": (is_sampled and is_local and has_logps, False),
+            "win_rate controlled_win_rate": (is_judged, False),
+            "judge_consistency": (is_judged and isinstance(self.judge, ChatJudge), False),
+        }
+        for names, (is_measured, is_paired) in groups.items():
+            for name in names.split() if is_measured else ():
+                yield Measurable(name, None, is_paired or METRICS[name].is_relative)
 
     def inspect(self, shown: int) -> dict[str, Any]:
         model = self.models["model"]

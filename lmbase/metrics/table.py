@@ -17,6 +17,11 @@ class MetricInfo(NamedTuple):
     on_loss_scale: bool = False  # In a training run, its scale depends on the settings of the loss.
     is_auc: bool = False  # It compares every good answer with every bad one, across rows.
 
+    @property
+    def is_relative(self) -> bool:
+        """Whether it already compares the model with another, so that 0.5 is a tie."""
+        return self.is_share and bool({"reference", "judge"}.intersection(self.depends_on))
+
 
 _ANSWERS, _ANSWERS_AND_REFERENCE = ("answers",), ("reference", "answers")
 METRICS = {

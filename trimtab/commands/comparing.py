@@ -11,14 +11,16 @@ from typing import Any
 
 from lmbase.data.records import in_words
 from lmbase.errors import InputError
-from lmbase.metrics import intervals
+from lmbase.metrics import intervals, thresholds
 from lmbase.metrics.intervals import ExampleResult
 from lmbase.metrics.table import METRICS
 from lmbase.runs import ROW_RESULTS, Run, read_lines
 from trimtab.results import evaluation
+from trimtab.results.thresholds import of_comparison
 from trimtab.resuming import flat, with_defaults
 
 Results = list[dict[str, Any]]
+_NOT_SETTINGS = ("output", "evaluate.output", "thresholds", "evaluate.thresholds")
 _NOT_COMPARABLE = {
     "reward": "their rewards differ",
     "tokens": "they tokenize the rows differently",
@@ -86,6 +88,13 @@ def compare(folders: Sequence[Path]) -> dict[str, Any]:
         "answers": answers,
         "verdicts": verdicts,
     }
+
+
+def with_thresholds(found: dict[str, Any], texts: Sequence[str]) -> dict[str, Any]:
+    if not texts:
+        return found
+    thresholds.check(texts, [thresholds.Measurable(one["name"], one["task"], True) for one in found["figures"]])
+    return found | {"thresholds": thresholds.outcomes(texts, of_comparison(found))}
 
 
 def _results(run: Run) -> Results:
@@ -236,7 +245,7 @@ def _settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
     ]
     differing = {}
     for recipes in (made, measured):
-        keys = [dict(flat(recipe or {}, ("output", "evaluate.output"))) for recipe in recipes]
+        keys = [dict(flat(recipe or {}, _NOT_SETTINGS)) for recipe in recipes]
         for key in dict.fromkeys(key for own in keys for key in own):
             if len({repr(own.get(key)) for own in keys if own}) > 1:
                 differing[key] = [own.get(key) for own in keys]

@@ -8,7 +8,7 @@ from lmbase.metrics.table import METRICS
 from trimtab.report import charts
 from trimtab.report.charts import BLUE, GREY, ORANGE, Bar
 from trimtab.report.pages import ReportSection, Sample, page
-from trimtab.results import attribution, comparison
+from trimtab.results import attribution, comparison, thresholds
 
 MOST_SAMPLES = 100
 
@@ -31,16 +31,21 @@ def page_of_comparison(found: Mapping[str, Any]) -> str:
         Sample(e["prompt"], list(zip(found["runs"], e["answers"], strict=True)))
         for e in found["answers"][:MOST_SAMPLES]
     ]
+    outcomes = found.get("thresholds", ())
     sections = [
+        threshold_section(outcomes),
         ReportSection(
             "Settings that differ", tables=[comparison.settings_table(found)] if found["settings"] else []
         ),
         ReportSection("Metrics", charts=[chart], tables=[comparison.metrics_table(found)]),
         ReportSection("Answers", samples=answers),
     ]
-    return page(
-        " · ".join(found["runs"]), f"Compared on the same {found['rows']:,} rows", [], found["verdicts"], sections
-    )
+    verdicts = [*thresholds.failures(outcomes), *found["verdicts"]]
+    return page(" · ".join(found["runs"]), f"Compared on the same {found['rows']:,} rows", [], verdicts, sections)
+
+
+def threshold_section(outcomes: thresholds.Outcomes) -> ReportSection:
+    return ReportSection("Thresholds", tables=[thresholds.threshold_table(outcomes)] if outcomes else [])
 
 
 def page_of_explanations(run: Path, result: Mapping[str, Any], by: str | None) -> str:

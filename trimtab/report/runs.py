@@ -7,7 +7,8 @@ from lmbase.chat.notes import FailedRow, row_name
 from lmbase.data.records import in_words
 from lmbase.runs import ALL_NOTES, Run
 from trimtab.recipe import yaml_text
-from trimtab.report.pages import ReportBody, ReportSection, page
+from trimtab.report.answers import threshold_section
+from trimtab.report.pages import ReportBody, ReportSection, Tile, page
 from trimtab.results import checking
 from trimtab.tasks import all_tasks
 
@@ -23,7 +24,9 @@ def report_of(run: Run) -> str:
         "The recipe, with defaults filled in": yaml_text.dump(recipe),
         "Code paths, versions and hardware": yaml_text.dump(context),
     }
+    outcomes = run.metrics.get("thresholds", ())
     sections = [
+        threshold_section(outcomes),
         *body.sections,
         *([_failed_rows(failed)] if (failed := run.metrics.get("failed_rows")) else []),
         *[_data_report(record["data"])] * bool(record["data"]),
@@ -35,7 +38,10 @@ def report_of(run: Run) -> str:
         if change["kept_scores"]
     ]
     subtitle = f"{run.task} · {model['name'] if isinstance(model, dict) else model}"
-    return page(run.path.resolve().name, subtitle, body.tiles, [*body.verdicts, *fixes], sections)
+    missed = sum(not outcome["passed"] for outcome in outcomes)
+    gate = Tile("Thresholds", "Failed" if missed else "Passed", f"{missed} of {len(outcomes)} checks failed")
+    tiles = [gate, *body.tiles] if outcomes else body.tiles
+    return page(run.path.resolve().name, subtitle, tiles, [*body.verdicts, *fixes], sections)
 
 
 def _failed_rows(rows: Sequence[FailedRow]) -> ReportSection:

@@ -6,6 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from trimtab.results.evaluation import interval_table, number
+from trimtab.results.thresholds import threshold_table
 from trimtab.terminal import console, end_of, inert, row_of, start_of
 
 
@@ -22,6 +23,8 @@ def show_comparison(found: Mapping[str, Any], shown: int) -> None:
     out.print(metrics_table(found))
     for sentence in found["verdicts"]:
         out.print(inert(sentence), style="bold", soft_wrap=True)
+    if outcomes := found.get("thresholds"):
+        out.print(threshold_table(outcomes))
 
 
 def settings_table(found: Mapping[str, Any]) -> Table:

@@ -99,8 +99,7 @@ def verdicts(metrics: Mapping[str, Any], results: Sequence[ExampleResult]) -> li
     for name, task, group in each_metric(metrics):
         if name in group.get("difference", {}):
             standings.append(Standing(name, task, standing(name, group["difference"][f"{name}_interval"])))
-        elif _is_relative(name) and (interval := values[f"{name}_interval"]):
-            # These already compare the model with the reference, and 0.5 is a tie.
+        elif METRICS[name].is_relative and (interval := values[f"{name}_interval"]):
             among = of_data if against_data and METRICS[name].depends_on == ("judge",) else standings
             among.append(Standing(name, task, standing(name, [end - 0.5 for end in interval])))
     rows = [AnsweredRow(row.get("task"), row["model"], row.get("reference", {})) for row in results]
@@ -139,10 +138,6 @@ def verdicts(metrics: Mapping[str, Any], results: Sequence[ExampleResult]) -> li
             f"{1 - stopped:.0%} of the answers were truncated. Read some, or raise `samples.max_new_tokens`."
         )
     return [*filter(None, sentences), *metrics.get("warnings", ())]
-
-
-def _is_relative(name: str) -> bool:
-    return METRICS[name].is_share and bool({"reference", "judge"}.intersection(METRICS[name].depends_on))
 
 
 def verdict(subject: str, other: str, standings: Iterable[Standing], rows: Iterable[AnsweredRow] = ()) -> str:

@@ -1,12 +1,15 @@
 """Prints the results of any finished run."""
 
 from lmbase.runs import Run
+from trimtab.results.thresholds import threshold_table
 from trimtab.tasks import all_tasks
 from trimtab.terminal import console, say
 
 
 def show(run: Run) -> None:
     all_tasks()[run.task].show(run)
+    if outcomes := run.metrics.get("thresholds"):
+        console().print(threshold_table(outcomes))
     say(f"The report is {run.report_path}")
 
 

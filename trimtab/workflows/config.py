@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from align.objectives.table import OBJECTIVES
 from lmbase.chat.credentials import without_secrets
+from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.runs import SUPERSEDED
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError, complaint
 
@@ -54,7 +55,7 @@ class Range(Section):
         return self
 
 
-class SweepRecipe(Recipe):
+class SweepRecipe(ThresholdSettings, Recipe):
     recipe: dict[str, Any]
     """The base recipe of every trial: an inline recipe, a recipe file or the name of a bundled recipe."""
     space: dict[str, list[Any] | Range] = Field(min_length=1)
@@ -124,6 +125,12 @@ class SweepRecipe(Recipe):
             )
         if without_secrets(self.space) != self.space:
             raise SettingError("space", 'has a secret. Put it in an environment variable, and write "${NAME}".')
+        if self.recipe.get("thresholds") or any(key.split(".")[0] == "thresholds" for key in self.space):
+            raise SettingError(
+                "recipe.thresholds" if self.recipe.get("thresholds") else "space",
+                "would give the trials thresholds, which have no effect. Remove them, and set the sweep's own "
+                "`thresholds`, which test the winner.",
+            )
         for key, values in self.space.items():
             if key in ("task", "output"):
                 raise SettingError(

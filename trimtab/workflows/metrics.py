@@ -6,6 +6,7 @@ from align.config import TrainingRecipe
 from align.objectives.table import OBJECTIVES
 from lmbase.errors import InputError, suggest
 from lmbase.metrics.table import METRICS
+from lmbase.metrics.thresholds import Measurable
 from lmbase.runs import Run
 from lmbase.section import Recipe
 from trimtab.resuming import flat
@@ -68,6 +69,17 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
                 f"`{name}` has a different scale for each value of `{searched[0]}`, so it cannot compare the "
                 f"trials. Use `{instead}`."
             )
+
+
+def of_trained_winner(sweep: SweepRecipe, trial: TrainingRecipe) -> list[Measurable]:
+    """Thresholds never turn a measurement on, because changing them must not change a trial."""
+    objective = OBJECTIVES[trial.task]
+    names = list(objective.test_metrics if sweep.test else objective.held_out_metrics)
+    names += ["kl"] * bool(sweep.test or trial.train.eval_kl)
+    if trial.samples.count and not sweep.test:
+        names += [name for name, metric in METRICS.items() if metric.from_samples]
+    paired = (*objective.test_metrics, "reward", "greedy_reward")
+    return [Measurable(name, None, name in paired) for name in names if name in METRICS]
 
 
 def needs_held_out(sweep: SweepRecipe) -> bool:

@@ -28,6 +28,7 @@ from trimtab.running import (
     note_code_failure,
     prepare_job,
     record_of,
+    refresh,
     relink,
     run_job,
     run_recipe,
@@ -112,7 +113,9 @@ class Pipeline(Workflow):
         for number, (name, (state, _)) in enumerate(states.items(), 1):
             heading = f"Stage {number} of {len(states)}, {name}"
             log.info(f"{heading}, has already finished" if state == "finished" else f"{heading}:")
-            if state != "finished":
+            if state == "finished":
+                processes.on_first(partial(self._refresh, name))
+            else:
                 gc.collect()  # A trainer refers to itself, and would keep the last stage's model in memory.
                 with _errors_of_stage(name):
                     settings = self._settings(name, self._folders)
@@ -123,7 +126,14 @@ class Pipeline(Workflow):
         return processes.on_first(self._metrics) or {}
 
     def _metrics(self) -> dict[str, Any]:
-        return {"stages": {name: Run(folder).metrics for name, folder in self._folders.items()}}
+        """A stage's failed threshold stops nothing. It becomes one of the pipeline's."""
+        stages = {name: Run(folder).metrics for name, folder in self._folders.items()}
+        outcomes = [{"stage": name} | one for name, own in stages.items() for one in own.get("thresholds", ())]
+        return {"stages": stages} | ({"thresholds": outcomes} if outcomes else {})
+
+    def _refresh(self, name: str) -> None:
+        with writing(self._folders[name], waits=True) as folder:
+            refresh(folder, self._recipe.stages[name].get("thresholds", []))
 
     def _superseded(self, name: str) -> list[Path]:
         places = (self._output / SUPERSEDED).glob(f"{name}-*")

@@ -81,6 +81,10 @@ class Sweep(Workflow):
             self._checked(point)
         if metrics.needs_held_out(recipe) and not ("eval" in data or data["train"]["held_out"]):
             raise InputError(f"`{recipe.goal}` needs held-out rows, and there are none. Set `recipe.data.eval`.")
+        if not isinstance(first, TrainingRecipe):
+            self.measurable = self._first.measurable
+        elif recipe.test or "eval" in data or data["train"]["held_out"]:
+            self.measurable = metrics.of_trained_winner(recipe, first)
         self._pins = self._pins or self._first.stored_recipe
         self.stored_recipe, self.data_record = recipe.model_dump(exclude_none=True), data
         self.extra_record = {"pins": self._pins, "test_rows": self._test_rows}
