@@ -14,6 +14,7 @@ class Place(Enum):
     DISK = auto()
     DISK_OR_HUB = auto()
     CODE = auto()  # only where the value has the form FILE.py:NAME
+    PROMPT = auto()  # a prompt, or a mapping of them. The loader replaces the name of a file with its text.
 
 
 # Marks a field that may differ when a run resumes, because it leaves the result as it is (up to rounding) or only

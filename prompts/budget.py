@@ -27,7 +27,7 @@ class PlannedCalls(NamedTuple):
 
 def plan_calls(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings) -> PlannedCalls:
     search, evaluation, candidates = _totals(source, unseen, settings)
-    judged = [[split for split in splits if split.task.rubric] for splits in (source, unseen)]
+    judged = [[split for split in splits if split.task.is_judged] for splits in (source, unseen)]
     induced = settings.evaluation.induced_prompts * len(unseen)
     # A candidate takes one analysis, and one rewrite per attempt. An induced prompt takes no analysis.
     return PlannedCalls(

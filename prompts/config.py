@@ -2,15 +2,15 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
+from lmbase.chat.config import ChatModelConfig, check_judge
 from lmbase.errors import quoted
 from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
-from lmbase.tasks.config import TaskConfig
+from lmbase.tasks.config import TaskConfig, Variables
 
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 # How many characters longer than the given prompt a candidate may be, unless `max_characters` is set.
@@ -63,8 +63,8 @@ class SearchConfig(Section):
 class EvaluationConfig(Section):
     rows: int | None = Field(default=None, ge=2)
     """How many test rows to use per task, sampled at random. Default: all."""
-    compare: dict[str, str] = Field(default_factory=dict)
-    """More system prompts to score on the same test rows, as in `{mine: Be brief.}`."""
+    compare: Annotated[dict[str, str], Place.PROMPT] = Field(default_factory=dict)
+    """More system prompts to score on the same test rows, as in `{mine: Be brief., old: old.txt}`."""
     induced_prompts: int = Field(default=0, ge=0)
     """How many more user prompts to test each unseen task with. The optimizer writes each from up to 10 of the
     task's training rows."""
@@ -82,9 +82,12 @@ class EvaluationConfig(Section):
 class PromptSettings(Section):
     """The settings that a recipe and `MetaSPO` share: everything except the models and the tasks."""
 
-    system_prompt: str = DEFAULT_SYSTEM_PROMPT
-    """The system prompt to start from, which is also the baseline in the results. If it is empty, no system
-    message is sent."""
+    system_prompt: Annotated[str, Place.PROMPT] = DEFAULT_SYSTEM_PROMPT
+    """The system prompt to start from, or a .txt or .md file that holds it. It is also the baseline in the
+    results. If it is empty, no system message is sent."""
+    variables: Variables | None = None
+    """Values for the placeholders of the system prompts that the rows do not fill, as in `{company: Acme}`. A
+    placeholder that is its own value, as in `{answer: "{answer}"}`, is sent as text."""
     search: SearchConfig = SearchConfig()
     """How new prompts are proposed and selected."""
     evaluation: EvaluationConfig = EvaluationConfig()
@@ -95,6 +98,24 @@ class PromptSettings(Section):
     @property
     def needs_optimizer(self) -> bool:
         return bool(self.search.rounds or self.evaluation.induced_prompts or self.evaluation.adaptation_rounds)
+
+    @property
+    def system_prompts(self) -> dict[str, str]:
+        """Every given system prompt, by its key."""
+        others = {f"evaluation.compare.{name}": text for name, text in self.evaluation.compare.items()}
+        return {"system_prompt": self.system_prompt} | others
+
+    @model_validator(mode="before")
+    @classmethod
+    def _match_line_ends(cls, given: Any) -> Any:
+        """A file's text has \\n at the ends of its lines, whatever a passage that was copied from it has."""
+        search = given.get("search") if isinstance(given, dict) else None
+        if not isinstance(search, dict) or "\r" in str(given.get("system_prompt")):
+            return given
+        if not isinstance(keep := search.get("keep"), list):
+            return given
+        keep = [passage.replace("\r\n", "\n") if isinstance(passage, str) else passage for passage in keep]
+        return given | {"search": search | {"keep": keep}}
 
     def check_tasks(self, source: Sequence[str], unseen: Sequence[str]) -> None:
         """Takes the names of the tasks."""
@@ -117,9 +138,6 @@ class PromptSettings(Section):
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
         search = self.search
-        others = {f"evaluation.compare.{name}": text for name, text in self.evaluation.compare.items()}
-        for key, text in ({"system_prompt": self.system_prompt} | others).items():
-            check_is_prompt(key, text)
         if search.rounds and not search.user_candidates and not search.system_candidates:
             raise SettingError("search", "asks for no new prompts. To only score the given ones, set `rounds: 0`.")
         if self.evaluation.adaptation_rounds and not search.user_candidates:
@@ -165,16 +183,20 @@ class PromptsRecipe(ThresholdSettings, PromptSettings, Recipe):
     def _check(self) -> Self:
         tasks = self.tasks
         self.check_tasks([task.name for task in tasks.source], [task.name for task in tasks.unseen])
-        is_judged = any(task.rubric for task in tasks.source + tasks.unseen)
-        if not is_judged:
-            self._refuse_unused("judge_model", because="no task has a `rubric`")
         check_judge("judge_model", self.judge_model)
         if self.optimizer_model is None and self.needs_optimizer:
             raise SettingError(
                 "optimizer_model", "is missing. Add it, or set `search.rounds: 0` to skip the search."
             )
+        if any(task.rubric for task in tasks.source + tasks.unseen):
+            self.check_judged(is_judged=True)
+        return self
+
+    def check_judged(self, *, is_judged: bool) -> None:
+        """A rubric can also be in a task's rows, so whether any is judged is known only once they are read."""
+        if not is_judged:
+            self._refuse_unused("judge_model", because="no task has a `rubric`")
         if not self.needs_optimizer and (self.judge_model or not is_judged):
             self._refuse_unused("optimizer_model", because="`search.rounds` is 0")
         if is_judged and self.optimizer_model is None and self.judge_model is None:
             raise SettingError("judge_model", "is missing, but a task has a `rubric`. Add a model to grade it.")
-        return self

@@ -14,6 +14,7 @@ from lmbase.errors import InputError
 from lmbase.progress import Progress
 from lmbase.tasks.grading import Grader, Trial, check_scoring
 from lmbase.tasks.results import failed_row, note_truncated
+from lmbase.tasks.system_prompts import SystemTemplates
 from lmbase.tasks.task import Task
 from prompts import scores
 from prompts.budget import plan_calls
@@ -50,7 +51,10 @@ class Experiment:
     """Creating one splits the tasks' rows and checks them against the settings. It calls no model."""
 
     def __init__(self, source: Sequence[Task], unseen: Sequence[Task], settings: PromptSettings) -> None:
-        self._settings, self.tasks, search = settings, [*source, *unseen], settings.search
+        self.templates = SystemTemplates(settings.system_prompts, settings.variables, [*source, *unseen])
+        self.templates.check_used(settings.variables)
+        self._settings, self.tasks, search = settings, self.templates.tasks, settings.search
+        source, unseen = self.tasks[: len(source)], self.tasks[len(source) :]
         self._source, self._unseen = split_tasks(source, unseen, settings)
         self._strategy, self.splits = STRATEGIES[search.strategy], self._source + self._unseen
         self.planned = plan_calls(self._source, self._unseen, settings)
@@ -66,9 +70,11 @@ class Experiment:
         check_scoring(self.tasks, is_local=roles.models["base"].is_local)
         longest = []
         for split in self.splits:
-            case = max(split.train + split.test, key=lambda case: case.input_length)
+            # A chat template may also refuse a row for its tools, or for the order of its turns.
+            cases = sorted(split.train + split.test, key=lambda case: case.input_length)
+            cases = list({(bool(c.tools), *(m["role"] for m in c.turns)): c for c in cases}.values())
             for system in (self._settings.system_prompt, *self._settings.evaluation.compare.values()):
-                longest += Trial(split.task, system, max(split.task.prompts, key=len), [case]).requests()
+                longest += Trial(split.task, system, max(split.task.prompts, key=len), cases).requests()
         for role, model in roles.models.items():
             model.check(longest if role == "base" else [])
 

@@ -7,16 +7,17 @@ from typing import Any
 
 from lmbase import cards
 from lmbase.chat.config import as_section
+from lmbase.errors import InputError
 from lmbase.jobs import Job
 from lmbase.metrics.thresholds import Measurable
 from lmbase.pinning import pinned
 from lmbase.progress import Progress
 from lmbase.rewards.functions import code_notes, code_record
 from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SYSTEM_PROMPT, RunWriter
+from lmbase.section import SettingError
 from lmbase.tasks import stats
 from lmbase.tasks.grading import Trial
 from lmbase.tasks.results import GRADING_REVISION, scoring_digest
-from lmbase.tasks.task import Task
 from prompts.config import PromptsRecipe
 from prompts.experiment import Experiment
 from prompts.roles import RECIPE_KEYS, ModelRoles
@@ -26,9 +27,13 @@ log = logging.getLogger(__name__)
 
 def prepare(recipe: PromptsRecipe, earlier: Mapping[str, Any]) -> Job:
     """Reads the tasks and locates the models. It calls no model and writes nothing."""
-    source = [Task(**config.model_dump()) for config in recipe.tasks.source]
-    unseen = [Task(**config.model_dump()) for config in recipe.tasks.unseen]
-    return PromptJob(recipe, Experiment(source, unseen, recipe), earlier)
+    configs, count = recipe.tasks.source + recipe.tasks.unseen, len(recipe.tasks.source)
+    tasks = stats.read_tasks(configs, [Path(recipe.output)], has_variables=recipe.variables is not None)
+    try:
+        recipe.check_judged(is_judged=any(task.is_judged for task in tasks))
+    except SettingError as error:
+        raise InputError(str(error)) from None
+    return PromptJob(recipe, Experiment(tasks[:count], tasks[count:], recipe), earlier)
 
 
 class PromptJob(Job):
@@ -43,7 +48,10 @@ class PromptJob(Job):
         self.model_fingerprint = " ".join(model.fingerprint for model in models.values())
         self.data_record = stats.data_reports(experiment.tasks, Path(recipe.output))
         functions = [task.function for task in experiment.tasks if task.function]
-        self.extra_record, self._notes = code_record(functions), code_notes(functions)
+        self.extra_record, self._notes = (
+            code_record(functions) | experiment.templates.record,
+            code_notes(functions),
+        )
         has_baseline = bool(recipe.search.rounds or recipe.evaluation.compare)
         self.measurable = [
             Measurable(name, task.name, has_baseline and name == "score")

@@ -8,16 +8,20 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmbase.chat.config import ChatModelConfig
+from lmbase.chat.prompt_files import prompt_in_file
 from lmbase.chat.requests import ChatFunction
 from lmbase.errors import InputError
 from lmbase.section import SettingError, complaint
+from lmbase.tasks.slots import placeholders
 from lmbase.tasks.task import Task
 from prompts.config import DEFAULT_SYSTEM_PROMPT, EvaluationConfig, PromptSettings, SearchConfig
 from prompts.experiment import Experiment, Result
 from prompts.roles import ModelRoles, ModelSpec
 
 Model = ChatFunction | str | os.PathLike[str] | Mapping[str, Any]
-_RUN_KEYS = {"system_prompt", "source", "unseen", *EvaluationConfig.model_fields} - {*SearchConfig.model_fields}
+_RUN_KEYS = {"system_prompt", "variables", "source", "unseen", *EvaluationConfig.model_fields} - {
+    *SearchConfig.model_fields
+}
 
 
 class MetaSPO:
@@ -64,7 +68,8 @@ class MetaSPO:
         source: Sequence[Task] = (),
         unseen: Sequence[Task] = (),
         *,
-        system_prompt: str = DEFAULT_SYSTEM_PROMPT,
+        system_prompt: str | os.PathLike[str] = DEFAULT_SYSTEM_PROMPT,
+        variables: Mapping[str, Any] | None = None,
         **evaluation: Any,
     ) -> Result:
         """Searches for prompts, then scores the old and the new ones on every task's test rows.
@@ -72,7 +77,8 @@ class MetaSPO:
         Args:
             source: The task, or list of tasks, that the search learns from.
             unseen: Tasks that the search never sees, which show whether the system prompt generalizes.
-            system_prompt: The system prompt to start from.
+            system_prompt: The system prompt to start from, or a file that holds it.
+            variables: Values for the placeholders of the system prompts that the rows do not fill.
             **evaluation: The keys of a recipe's `evaluation` section, such as `compare`.
 
         Returns:
@@ -81,7 +87,7 @@ class MetaSPO:
         source, unseen = ([tasks] if isinstance(tasks, Task) else list(tasks) for tasks in (source, unseen))
         if not all(isinstance(task, Task) for task in (*source, *unseen)):
             raise InputError("`source` and `unseen` take a `Task` or a list of them. Make each with `Task(...)`.")
-        given = self._settings | {"system_prompt": system_prompt, "evaluation": evaluation}
+        given = self._settings | _with_texts(system_prompt, variables, evaluation)
         try:
             settings = PromptSettings.model_validate(given)
             settings.check_tasks([task.name for task in source], [task.name for task in unseen])
@@ -93,6 +99,22 @@ class MetaSPO:
         roles = ModelRoles(self._specs, experiment.tasks, guided=settings.search.guided)
         experiment.check(roles)
         return experiment.run(roles, self._cache, lambda stage, done, total, detail="": None)
+
+
+def _with_texts(system_prompt: Any, variables: Any, evaluation: dict[str, Any]) -> dict[str, Any]:
+    """These settings as the recipe loader gives them: each prompt file is read, and is a template."""
+    read = []
+
+    def text_of(key: str, value: Any) -> Any:
+        read.append(text := prompt_in_file(key, value, Path()) or "")
+        return text or value
+
+    system_prompt = text_of("system_prompt", system_prompt)
+    if isinstance(compare := evaluation.get("compare"), Mapping):
+        evaluation["compare"] = {name: text_of(f"compare.{name}", value) for name, value in compare.items()}
+    if variables is None and any(map(placeholders, read)):
+        variables = {}
+    return {"system_prompt": system_prompt, "variables": variables, "evaluation": evaluation}
 
 
 def _spec(role: str, model: Model) -> ModelSpec:

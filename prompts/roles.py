@@ -32,7 +32,7 @@ class ModelRoles:
         if guided and optimizer and not optimizer.is_local:
             raise InputError("`search.guided` needs a local optimizer, since it prefills the replies. Remove it.")
         self.is_guided = bool(optimizer and optimizer.is_local) if guided is None else guided
-        if any(task.rubric for task in tasks) and "judge" not in self.models:
+        if any(task.is_judged for task in tasks) and "judge" not in self.models:
             if optimizer is None:
                 raise InputError("A task has a `rubric`, but no model can grade it. Pass `judge` or `optimizer`.")
             self.models["judge"] = optimizer

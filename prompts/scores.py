@@ -100,7 +100,7 @@ def _gain_entry(size: float, interval: list[float]) -> dict[str, Any]:
 
 def _majority(metric: Metric, grades: Sequence[Grade]) -> float | None:
     """The score of answering every row with the most common target."""
-    if not metric.needs_target:
+    if not metric.needs_target or any(grade.case.rubric for grade in grades):
         return None
     targets = Counter(target for grade in grades for target in dict.fromkeys(grade.case.targets))
     [(answer, _)] = targets.most_common(1)

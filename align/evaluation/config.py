@@ -5,12 +5,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
+from lmbase.chat.config import ChatModelConfig, check_judge
 from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
 from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.rewards.config import RewardSetting
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
-from lmbase.tasks.config import TaskConfig
+from lmbase.tasks.config import TaskConfig, Variables
 
 RUBRIC = "Which reply is more helpful, correct and clear? Length in itself is no merit."
 
@@ -69,8 +69,12 @@ class JudgeConfig(Section):
 class EvaluateRecipe(ThresholdSettings, Recipe):
     model: Annotated[str | ChatModelConfig, Place.DISK_OR_HUB]
     """A Hub name, a model folder, a training run, a `prompts` run, or a section that names a served model."""
-    system_prompt: str | None = None
-    """A system prompt, which replaces any that a row has. Default: the one that a `prompts` run found."""
+    system_prompt: Annotated[str | None, Place.PROMPT] = None
+    """A system prompt, or a .txt or .md file that holds it. It replaces any that a row has. Default: the one that
+    a `prompts` run found."""
+    variables: Variables | None = None
+    """Values for the placeholders of the system prompts that the rows do not fill, as in `{company: Acme}`. A
+    placeholder that is its own value, as in `{answer: "{answer}"}`, is sent as text."""
     reference: Annotated[str | ChatModelConfig | None, Place.DISK_OR_HUB] = None
     """The model to compare with. Default: what the run started from, or the model without `system_prompt`."""
     data: EvalData = EvalData()
@@ -89,7 +93,6 @@ class EvaluateRecipe(ThresholdSettings, Recipe):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_is_prompt("system_prompt", self.system_prompt or "")
         for name, _ in (item for item in Counter(task.name for task in self.tasks).items() if item[1] > 1):
             raise SettingError("tasks", f"has two tasks named {name}. Rename one.")
         return self

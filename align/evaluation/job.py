@@ -108,7 +108,7 @@ class EvaluationJob(Job):
             reward.check(map(evaluator.rollout, range(len(evaluator.results))))
         check_scoring(self.tests, is_local=all(model.local for model in self.models.values()))
         for task in self.tests:
-            if task.rubric and not isinstance(self.judge, ChatJudge):
+            if task.is_judged and not isinstance(self.judge, ChatJudge):
                 raise InputError(
                     f"Task {task.name} has a `rubric`, which a reward model cannot read. Use a chat model."
                 )
@@ -173,7 +173,7 @@ class EvaluationJob(Job):
         trials = self.models["model"].trials(self.tests)
         calls = dict.fromkeys(self.models, asked + sum(len(trial.cases) for trial in trials))
         calls["model"] += asked * self.resolved.recipe.samples.draws
-        graded = len(self.models) * sum(len(trial.cases) for trial in trials if trial.task.rubric)
+        graded = len(self.models) * sum(bool(case.rubric) for trial in trials for case in trial.cases)
         return calls | ({"judge": 2 * asked + graded} if self.judge else {})
 
     def _seen(self, task: Task) -> list[dict[str, Any]] | None:

@@ -21,6 +21,7 @@ from lmbase.progress import Progress
 from lmbase.tasks.grading import Grader, Trial
 from lmbase.tasks.metrics import Case, Grade
 from lmbase.tasks.results import note_truncated
+from lmbase.tasks.slots import fill_system
 from lmbase.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ if TYPE_CHECKING:
 class EvaluatedModel:
     """A model under its system prompt. For a served one, `local` and `renderer` are None."""
 
-    def __init__(self, spec: ModelSpec, backend: ChatModel, data: EvalData) -> None:
+    def __init__(self, spec: ModelSpec, backend: ChatModel, data: EvalData, variables: Mapping[str, str]) -> None:
         self.config, self.system, self.backend = spec.config, spec.system, backend
+        self._filled = spec.system and fill_system(spec.system, variables)  # for the rows of `data`
         self.local: LocalModel | None = backend if backend.is_local else None  # type: ignore[assignment]
         self.renderer: Renderer | None = None
         if self.local:
@@ -41,17 +43,17 @@ class EvaluatedModel:
     @property
     def identity(self) -> str:
         name = self.local.source.identity if self.local else f"{self.config.base_url} {self.config.name}"
-        return name if self.system is None else f"{name} under {self.system!r}"
+        return name if self.system is None else f"{name} under {self._filled!r}"
 
     def render(self, line: int, example: Example) -> tuple[Row, list[str]]:
-        example = under_system(example, self.system)
+        example = under_system(example, self._filled)
         if self.renderer:
             return self.renderer.render(line, example)
         check_can_be_sent(example)
         return Row(line, ()), []
 
     def request(self, example: Example, draw: str = "") -> Request:
-        example = under_system(example, self.system)
+        example = under_system(example, self._filled)
         chat = example.as_chat()
         tokens = tuple(self.renderer.prompt(example).tolist()) if self.renderer else ()
         return Request([turn(m["role"], m["content"]) for m in chat.prompt], draw, tokens=tokens)
@@ -81,11 +83,12 @@ class EvaluatedModel:
 
 def open_models(resolved: ResolvedEvaluation) -> dict[str, EvaluatedModel]:
     """The model and any reference, by role. If they differ only in the system prompt, they share their weights."""
-    model = EvaluatedModel(resolved.specs["model"], _open(resolved.specs["model"], resolved, None), resolved.data)
+    own, variables = resolved.specs["model"], resolved.templates.variables
+    model = EvaluatedModel(own, _open(own, resolved, None), resolved.data, variables)
     if not (spec := resolved.specs.get("reference")):
         return {"model": model}
     backend = model.backend if spec.config == model.config else _open(spec, resolved, model.local)
-    reference = EvaluatedModel(spec, backend, resolved.data)
+    reference = EvaluatedModel(spec, backend, resolved.data, variables)
     if reference.identity != model.identity:
         return {"model": model, "reference": reference}
     if resolved.recipe.reference:

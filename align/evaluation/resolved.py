@@ -17,7 +17,8 @@ from lmbase.rewards.naming import is_function, short_name
 from lmbase.rewards.reward import Reward
 from lmbase.runs import Run, export_record, run_of_model
 from lmbase.tasks.config import TaskConfig
-from lmbase.tasks.task import Task
+from lmbase.tasks.stats import read_tasks
+from lmbase.tasks.system_prompts import SystemTemplates
 
 
 class ModelSpec(NamedTuple):
@@ -57,7 +58,8 @@ class ResolvedEvaluation:
         if recipe.reference:
             other = pinned(as_section(recipe.reference), earlier.get("reference"), "name")
             self.specs["reference"] = ModelSpec(other, self.specs["model"].system)
-        self.tasks = [Task(**task.model_dump()) for task in tasks]
+        self.templates = self._templates(tasks)
+        self.tasks = self.templates.tasks
         judged_by = earlier.get("judge", {}).get("model")
         self.judge = pinned(as_section(recipe.judge.model), judged_by, "name") if recipe.judge else None
         self.data = data = self._data(recipe.data)
@@ -89,6 +91,20 @@ class ResolvedEvaluation:
                 "that only a stored run names is never executed, so copy the tasks into this recipe's `tasks`."
             )
         return tasks
+
+    def _templates(self, configs: list[TaskConfig]) -> SystemTemplates:
+        """A `prompts` run's own `variables` are the defaults."""
+        recipe, searched = self.recipe, self.run if self.run and self.run.task == "prompts" else None
+        inherited = searched.record["recipe"].get("variables") if searched else None
+        variables = inherited if recipe.variables is None else (inherited or {}) | recipe.variables
+        folders = [Path(recipe.output), *([searched.path] if searched and not recipe.tasks else [])]
+        tasks = read_tasks(configs, folders, has_variables=variables is not None)
+        # The reference has the same system prompt, none, or the one that the search started from.
+        prompts = {"system_prompt": self.specs["model"].system or ""}
+        prompts |= {"reference": self.specs["reference"].system or ""} if searched else {}
+        templates = SystemTemplates(prompts, variables, tasks)
+        templates.check_used(recipe.variables)
+        return templates
 
     def tasks_split_anew(self) -> list[str]:
         """The tasks of a prompts run whose held-out rows are now drawn from other rows than the search had."""
@@ -123,8 +139,10 @@ class ResolvedEvaluation:
     def _check(self) -> None:
         if not self.has_rows and not self.tasks:
             raise InputError("There is nothing to evaluate on. Give rows as `data.eval`, or `tasks`.")
-        if any(task.rubric for task in self.tasks) and not self.recipe.judge:
+        if any(task.is_judged for task in self.tasks) and not self.recipe.judge:
             raise InputError("`judge` is missing, and a task has a `rubric`. Name one: `judge: {model: ...}`.")
+        if self.has_rows:
+            self.templates.check_needs_no_rows("`data`")
         for key, because in self._unused_keys():
             raise InputError(f"`{key}` has no effect, because {because}. Remove it.")
 
@@ -133,7 +151,7 @@ class ResolvedEvaluation:
         recipe, judge, has_rows = self.recipe, self.recipe.judge, self.has_rows
         if judge and not (has_rows and recipe.samples.count):
             because = "no prompt of `data` is answered"
-            if not any(task.rubric for task in self.tasks):
+            if not any(task.is_judged for task in self.tasks):
                 yield "judge", because
             if judge.against or judge.rubric != RUBRIC:
                 yield "judge.against" if judge.against else "judge.rubric", because

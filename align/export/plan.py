@@ -1,5 +1,6 @@
 """What `trimtab export` is asked to write, checked before torch is imported."""
 
+import logging
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,11 @@ from align.export.staging import check_free
 from lmbase.errors import InputError
 from lmbase.models.hub import ModelSource, halo_of, locate_model, locate_weights
 from lmbase.runs import Run, check_system, export_record, has_turns, is_run
+from lmbase.tasks.slots import fill_system
+from lmbase.tasks.system_prompts import stored_values
 from quant.config import HaloConfig
+
+log = logging.getLogger(__name__)
 
 
 class ExportOptions(NamedTuple):
@@ -61,11 +66,12 @@ def plan_export(run: Run, to: Path, options: ExportOptions) -> ExportPlan:
         source = locate_weights(run, run.path / "checkpoints" / f"checkpoint-{step}", trust_remote_code=trusts)
         halo = halo_of(run)
     elif run.task == "prompts":
-        model, system = run.record["recipe"]["model"], run.system_prompt if system is None else system
+        model = run.record["recipe"]["model"]
         if "base_url" in model:
             raise InputError(
                 f"The model of {run.path} is served, so it cannot be exported. Use the run's system_prompt.txt."
             )
+        system = _fixed_prompt(run) if system is None else system
         source = locate_model(model["name"], model.get("revision"), trust_remote_code=trusts)
     else:
         source, halo = locate_model(str(run.path.absolute()), trust_remote_code=trusts), halo_of(run)
@@ -76,6 +82,19 @@ def plan_export(run: Run, to: Path, options: ExportOptions) -> ExportPlan:
     gguf = None if options.gguf is None else plan_gguf(options.gguf, options.llama_cpp)
     check_system(system, is_chat_model=(turns := has_turns(run)))
     return ExportPlan(run, source, to, options.dtype, system or None, halo, turns, options.adapter, step, gguf)
+
+
+def _fixed_prompt(run: Run) -> str:
+    """An exported model has one system prompt, and nothing that would fill a placeholder."""
+    variables, of_row = stored_values(run)
+    for name in of_row:
+        raise InputError(
+            f"The system prompt of {run.path} has {{{name}}}, which each row fills, so it cannot be built into a "
+            'model. Give a filled copy of its system_prompt.txt with --system, or export without one: --system "".'
+        )
+    if variables:
+        log.info(f"The system prompt's placeholders are filled from the run's `variables`: {', '.join(variables)}")
+    return fill_system(run.system_prompt, variables)
 
 
 def _step(run: Run, named: str) -> int:

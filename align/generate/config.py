@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, as_section, check_is_prompt
+from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
 from lmbase.rewards.config import RewardSetting
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
@@ -61,8 +61,8 @@ class CandidateSampling(Section):
 class GenerateRecipe(Recipe):
     model: Annotated[str | ChatModelConfig, Place.DISK_OR_HUB]
     """A Hub name, a model folder, a training run, or a section that names a served model."""
-    system_prompt: str | None = None
-    """A system prompt, which replaces any that a row has."""
+    system_prompt: Annotated[str | None, Place.PROMPT] = None
+    """A system prompt, or a .txt or .md file that holds it. It replaces any that a row has."""
     data: PromptData
     """The prompts."""
     generation: CandidateSampling = CandidateSampling()
@@ -73,7 +73,6 @@ class GenerateRecipe(Recipe):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_is_prompt("system_prompt", self.system_prompt or "")
         model = as_section(self.model)
         for key, instead in (("max_tokens", "max_new_tokens"), ("temperature", "temperature")):
             if getattr(model, key) is not None:

@@ -35,6 +35,7 @@ from lmbase.progress import Progress
 from lmbase.rewards.reward import Reward
 from lmbase.rewards.rollouts import RewardScores
 from lmbase.runs import ALL_NOTES, REPLIES, RunWriter, export_record, has_turns, run_of_model
+from lmbase.tasks.slots import placeholders
 
 log = logging.getLogger(__name__)
 # Samples in a batch. The first is small, so that a mistake in the reward shows at once.
@@ -54,6 +55,8 @@ class GenerationJob(Job):
         self.config = pinned(as_section(recipe.model), earlier.get("model"), "name")
         self.model, renderer = _open(recipe, self.config, data)
         self.verbatim = bool(renderer and renderer.verbatim)
+        for written in placeholders(recipe.system_prompt or "")[:1]:
+            log.warning(f"`generate` fills no placeholders, so {written} in `system_prompt` is sent as plain text")
         self.prompts = PromptSource(data, schema, renderer, recipe.system_prompt)
         self.prompts.scan(self.reward.check if self.reward else None)
         used = {

@@ -177,8 +177,3 @@ def check_judge(key: str, model: str | ChatModelConfig | None) -> None:
     if isinstance(model, ChatModelConfig) and model.base_url is None:
         for name in model.model_dump(include=set(Sampling._fields), exclude_none=True):
             raise SettingError(f"{key}.{name}", "has no effect, because a local judge writes no reply. Remove it.")
-
-
-def check_is_prompt(key: str, text: str) -> None:
-    if re.fullmatch(r"\S+\.(txt|md)", text):
-        raise SettingError(key, "names a file, but must be the prompt itself. Paste the file's text here.")

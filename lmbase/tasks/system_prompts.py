@@ -6,7 +6,7 @@ is set, which reading a file also does, or one of its placeholders is or resembl
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -52,8 +52,8 @@ class SystemTemplates:
                     "them, put {system} in the system prompt."
                 )
 
-    def check_all_used(self) -> None:
-        for name in self._given.keys() - self._used.keys():
+    def check_used(self, variables: Iterable[str] | None) -> None:
+        for name in (name for name in variables or () if name.strip().lower() not in self._used):
             raise InputError(
                 f"`variables.{name}` has no effect, because no system prompt has {{{name}}}."
                 + (suggest(name, self._used) or " Remove it.")

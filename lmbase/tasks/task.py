@@ -17,7 +17,7 @@ from lmbase.tasks import first_release, slots, targets
 from lmbase.tasks.config import TaskConfig
 from lmbase.tasks.metrics import MAX_DROPPED, NO_CALL, Case, Choice, MetricFunction, Number, ToolCallMatch
 from lmbase.tasks.rows import conversations
-from lmbase.tasks.rows.cases import CONFLICT, CaseReader, SystemFields, TaskRows
+from lmbase.tasks.rows.cases import CONFLICT, CaseReader, SystemFields
 from lmbase.tasks.rows.cases import identity as identity
 from lmbase.tasks.rows.columns import TaskColumns, TaskRow
 from lmbase.tasks.rows.scoring import TaskScoring
@@ -78,7 +78,7 @@ class Task:
         self.examples = tuple(self.given_examples.cases) if self.given_examples else ()
         self.parts = self._reader.parts(self._tables, SystemFields(), self.examples)
         # Rows that seem to repeat each other may differ in a field that the system prompt will use.
-        spare = set(self.columns.names) - {*self.slots.values(), self.columns.target_source}
+        spare = set(self.columns.names) - {*self.slots.values(), self.columns.target_source, "input"}
         self._check_usable(excused=CONFLICT if spare else None)
         if self.function:
             self.function.check([Record(case.line, case.fields) for case in self.cases])
@@ -182,7 +182,7 @@ class Task:
                 slot_texts = self._reader.slot_texts(TaskRow(row, []))
             return slot_texts, found
 
-        if self.function or not self.is_plain:  # The first release stored no such task.
+        if self.function or self.columns.conversation:  # The first release stored no such task.
             return dict.fromkeys(self._tables, "")
         parts = {part: list(map(written, records)) for part, (_, records) in self._tables.items()}
         return first_release.fingerprints(self._config, parts)
@@ -205,7 +205,6 @@ class Task:
             raise self.error(f"in {source}, {error}. Fix it.") from error
 
     def _check_usable(self, excused: str | None) -> None:
-        part: TaskRows
         for part in self.parts.values():
             count = len(part.cases) + len(part.dropped)
             if not part.cases or sum(note.reason != excused for note in part.unusable) > MAX_DROPPED * count:

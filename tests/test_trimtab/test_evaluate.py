@@ -262,7 +262,7 @@ def test_a_failed_server_leaves_a_run_that_resumes(served, server):
         ({"samples": {"count": 0, "draws": 0, "max_new_tokens": 5}}, "max_new_tokens` has no effect"),
         ({"data": {"max_length": 99}, "tasks": [TASK | {"rubric": None}]}, "`data.max_length` has no effect"),
         ({"data": {}, "tasks": [TASK], "judge": {"model": "MODEL", "rubric": "A"}}, "`judge.rubric` has no"),
-        ({"system_prompt": "prompt.txt"}, "names a file"),
+        ({"system_prompt": "prompt.txt"}, "prompt.txt, which does not exist"),
     ],
 )
 def test_a_recipe_that_would_not_measure_what_it_asks_is_refused(model_folder, keys, message):

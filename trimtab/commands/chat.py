@@ -1,5 +1,6 @@
 """`trimtab chat`: a conversation with a run's model, prompted as in training, or under a run's system prompt."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,9 +11,14 @@ from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import Reply, Request, Sampling
 from lmbase.data.messages import Turns, turn
+from lmbase.errors import quoted
 from lmbase.models.hub import locate_model
 from lmbase.runs import Run
+from lmbase.tasks.slots import fill_system
+from lmbase.tasks.system_prompts import stored_values
 from trimtab.terminal import console, inert
+
+log = logging.getLogger(__name__)
 
 
 class ChatOptions(NamedTuple):
@@ -67,7 +73,7 @@ def _with_model(folder: Path, options: ChatOptions, *, has_turns: bool) -> None:
 
 
 def _under_prompt(run: Run, options: ChatOptions) -> None:
-    system = run.system_prompt if options.system is None else options.system
+    system = _filled_prompt(run) if options.system is None else options.system
     config = ChatModelConfig.model_validate(run.record["recipe"]["model"])
     model = open_model(config.model_copy(update={"trust_remote_code": options.trust_remote_code}))
     model.check([])
@@ -78,6 +84,15 @@ def _under_prompt(run: Run, options: ChatOptions) -> None:
         return reply
 
     _converse(answer, system)
+
+
+def _filled_prompt(run: Run) -> str:
+    variables, of_row = stored_values(run)
+    if values := variables | of_row:
+        listed = ", ".join(f"{{{name}}} is {quoted(text, 60)}" for name, text in values.items())
+        origin = " and ".join(["the run's `variables`"] * bool(variables) + ["its first row"] * bool(of_row))
+        log.info(f"The placeholders are filled from {origin}: {listed}. For another system prompt, add --system.")
+    return fill_system(run.system_prompt, values)
 
 
 def _converse(answer: Callable[[Turns], Reply], system: str | None) -> None:

@@ -15,10 +15,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lmbase.chat.prompt_files import prompt_in_file
 from lmbase.errors import InputError, suggest
 from lmbase.rewards.naming import file_and_name
 from lmbase.runs import RECIPE, WINNER, Run, is_run, whereabouts
 from lmbase.section import Place, Recipe, Section
+from lmbase.tasks.slots import placeholders
 from trimtab.recipe import bundled, other_files, yaml_text
 from trimtab.recipe.errors import explain
 from trimtab.recipe.other_tools import task_hint
@@ -119,8 +121,19 @@ def _check_nesting(outer: str, inner: dict[str, Any], where: Where) -> None:
 
 def _resolve_paths(data: dict[str, Any], where: Where, home: Callable[[Key], Path]) -> None:
     """Makes each path absolute. `home` gives the folder that a key's path starts from."""
-    for holder, key, place in _places(recipe_classes()[_task(data, where)], data):
+    section = recipe_classes()[_task(data, where)]
+    for holder, key, place in list(_places(section, data)):
         entry = int(key[-1]) if isinstance(holder, list) else key[-1]
+        if place is Place.PROMPT:
+            try:
+                text = prompt_in_file(".".join(key), holder[entry], home(key))
+            except InputError as error:
+                raise InputError(f"{where(key)}: {error}") from error
+            holder[entry] = text or holder[entry]
+            # This is how the stored recipe, which has only the text, still says that the prompt is a template.
+            if placeholders(text or "") and "variables" in section.model_fields and data.get("variables") is None:
+                data["variables"] = {}
+            continue
         if _CONTROL.search(name := holder[entry]):
             raise InputError(
                 f"{where(key)}: `{'.'.join(key)}` is {name!r}, which has a control character. In double quotes a "
@@ -149,6 +162,8 @@ def _resolved_choice(base: dict[str, Any], dotted: str, value: Any, folder: Path
     key, trial = tuple(dotted.split(".")), deepcopy(base)
     assign(trial, key, value, where(("space", dotted)))
     _resolve_paths(trial, where, lambda key: folder)
+    if trial.get("variables") == {}:
+        base.setdefault("variables", {})
     return reduce(lambda holder, part: holder[int(part) if isinstance(holder, list) else part], key, trial)
 
 
@@ -221,6 +236,9 @@ def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tup
         if isinstance(data.get(name), list) and takes_code(field):
             texts = [index for index, item in enumerate(data[name]) if isinstance(item, str)]
             yield from ((data[name], (*prefix, name, str(index)), Place.CODE) for index in texts)
+        if isinstance(data.get(name), dict) and Place.PROMPT in field.metadata:
+            named = [own for own, text in data[name].items() if isinstance(text, str)]
+            yield from ((data[name], (*prefix, name, own), Place.PROMPT) for own in named)
         if isinstance(data.get(name), str):
             marks = [Place.CODE] if takes_code(field) else field.metadata
             yield from ((data, (*prefix, name), mark) for mark in marks if isinstance(mark, Place))
