@@ -103,7 +103,7 @@ def test_mistakes_exit_2_before_any_call(command, server):
         f"model.api_key={KEY}": "Did you mean `api_key_env`?",
         "optimizer_model=null": "`optimizer_model` is missing",
         "search.keep=[Be kind.]": "not in `system_prompt`",
-        "system_prompt=runs/a/system_prompt.txt": "must be the prompt itself",
+        "system_prompt=runs/a/system_prompt.txt": "system_prompt.txt, which does not exist",
         "tasks.source.0.prompt={input}": "put it in quotes",
         "tasks.source.0.labels=[red]": "`tasks.source.0.labels`",
         "tasks.source.2.metric=exact": "has no item 2",
