@@ -15,17 +15,22 @@ class PlannedCalls(NamedTuple):
     optimizer: int  # if no candidate is rejected
     optimizer_with_retries: int
     judge: int  # if every reply of the judge can be parsed
+    other_models: int  # of all of them together
 
     def describe(self) -> str:
         text = (
             f"Planned calls, at most: {self.search:,} of the base model to search and {self.evaluation:,} to test"
         )
+        if self.other_models:
+            text += f"; {self.other_models:,} of the other models"
         if self.optimizer:
             text += f"; {self.optimizer:,} of the optimizer ({self.optimizer_with_retries:,} with every retry)"
         return text + (f"; {self.judge:,} of the judge" if self.judge else "")
 
 
-def plan_calls(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings) -> PlannedCalls:
+def plan_calls(
+    source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings, other_models: int = 0
+) -> PlannedCalls:
     search, evaluation, candidates = _totals(source, unseen, settings)
     judged = [[split for split in splits if split.task.rubric] for splits in (source, unseen)]
     induced = settings.evaluation.induced_prompts * len(unseen)
@@ -35,7 +40,23 @@ def plan_calls(source: Sequence[Split], unseen: Sequence[Split], settings: Promp
         evaluation,
         2 * candidates + induced,
         candidates + (candidates + induced) * (1 + settings.search.retries),
-        sum(_totals(judged[0], judged[1], settings)[:2]),
+        sum(_totals(judged[0], judged[1], settings)[:2]) + other_models * _tests(judged[0], judged[1], settings),
+        other_models * _tests(source, unseen, settings),
+    )
+
+
+def _systems(settings: PromptSettings) -> int:
+    return 1 + bool(settings.search.rounds and settings.search.system_candidates)
+
+
+def _tests(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings) -> int:
+    """One model's calls for the tables of the source tasks and the unseen ones."""
+    compared, induced = len(settings.evaluation.compare), settings.evaluation.induced_prompts
+    calls = sum(
+        ((1 + compared) * len(s.task.prompts) + bool(settings.search.rounds)) * len(s.test) for s in source
+    )
+    return calls + sum(
+        (_systems(settings) + compared) * (len(s.task.prompts) + induced) * len(s.test) for s in unseen
     )
 
 
@@ -43,13 +64,10 @@ def _totals(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSe
     """The base model's calls in the search and in the evaluation, and the candidates written from failures."""
     config, rounds = settings.search, settings.evaluation.adaptation_rounds
     search, candidates = STRATEGIES[config.strategy].max_cost(source, config)
-    systems, compared = 1 + bool(config.rounds and config.system_candidates), len(settings.evaluation.compare)
-    evaluation = sum(((1 + compared) * len(s.task.prompts) + bool(config.rounds)) * len(s.test) for s in source)
+    systems, evaluation = _systems(settings), _tests(source, unseen, settings)
     for split in unseen:
         prompts = len(split.task.prompts) + settings.evaluation.induced_prompts
         calls, proposed = adaptation_cost(split, prompts, rounds, config)
-        evaluation += (systems + compared) * prompts * len(split.test) + systems * (
-            calls + rounds * len(split.test)
-        )
+        evaluation += systems * (calls + rounds * len(split.test))
         candidates += systems * proposed
     return search, evaluation, candidates

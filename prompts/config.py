@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
+from lmbase.chat.config import ChatModelConfig, as_section, check_is_prompt, check_judge
 from lmbase.errors import quoted
 from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
@@ -156,6 +156,9 @@ class PromptsRecipe(ThresholdSettings, PromptSettings, Recipe):
     """The model that reads failures and writes new prompts. It is required unless prompts are only scored."""
     judge_model: Annotated[str | ChatModelConfig | None, Place.DISK_OR_HUB] = None
     """The model that grades replies for the `judge` metric. Default: the optimizer."""
+    other_models: Annotated[list[str | ChatModelConfig], Place.DISK_OR_HUB] = Field(default_factory=list)
+    """More models to score every system prompt with, on the same test rows. They take no part in the search. Their
+    `max_tokens` and `temperature` default to those of `model`."""
     tasks: TasksConfig
     """The tasks to learn from and to test on."""
     cache: Annotated[str | None, Place.DISK, MAY_CHANGE] = None
@@ -169,6 +172,9 @@ class PromptsRecipe(ThresholdSettings, PromptSettings, Recipe):
         if not is_judged:
             self._refuse_unused("judge_model", because="no task has a `rubric`")
         check_judge("judge_model", self.judge_model)
+        models = [as_section(model) for model in (self.model, *self.other_models)]
+        for index in (index for index, model in enumerate(models[1:]) if model in models[: index + 1]):
+            raise SettingError(f"other_models.{index}", "is a model that the recipe already tests. Remove it.")
         if self.optimizer_model is None and self.needs_optimizer:
             raise SettingError(
                 "optimizer_model", "is missing. Add it, or set `search.rounds: 0` to skip the search."

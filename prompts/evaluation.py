@@ -7,11 +7,11 @@ so that the system prompts of all search strategies are tested in the same way.
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lmbase.chat.notes import FailedRow
 from lmbase.data.records import place_of
-from lmbase.tasks.grading import Trial
+from lmbase.tasks.grading import Grader, Trial
 from lmbase.tasks.metrics import Grade
 from lmbase.tasks.results import Graded, failed_rows, row_results
 from lmbase.tasks.task import Task
@@ -23,32 +23,52 @@ from prompts.strategies.base import SearchContext
 from prompts.strategies.metaspo import MetaSPOSearch
 from prompts.writers import ProposalRequest
 
+if TYPE_CHECKING:
+    from lmbase.chat.local import LocalModel
+
 _INDUCTION_EXAMPLES = 10
 
 
 class PromptEvaluator:
     """It collects the lines of `answers.jsonl` and `rows.jsonl` as it makes the tables."""
 
-    def __init__(self, context: SearchContext) -> None:
-        self._context, self._grader = context, context.grader
+    def __init__(self, context: SearchContext, graders: Mapping[str, Grader]) -> None:
+        """`graders` has one for each model by its name, beginning with the base model's."""
+        self._context, self._grader, self._graders = context, context.grader, graders
         self.answers: list[dict[str, Any]] = []
         self.row_results: list[dict[str, Any]] = []
 
     def table(self, name: str, columns: Mapping[str, tuple[str, Prompts]]) -> dict[str, Any]:
         """Scores each column, which is a system prompt with each task's user prompts."""
-        tasks: dict[Task, dict[str, list[list[Grade]]]] = {}
-        for column, (system, prompts) in columns.items():
-            trials = _test_trials(system, prompts)
-            for trial, grades in zip(trials, self._grader.grade(trials, f"Testing {name}: {column}"), strict=True):
-                tasks.setdefault(trial.task, {}).setdefault(column, []).append(grades)
-                self.answers += [{"table": name, "column": column} | _answer(trial, grade) for grade in grades]
-        failed = {task: failed_rows(task, graded.values(), "testing") for task, graded in tasks.items()}
+        # User prompts are adapted to the base model, so the others are not tested with them.
+        models = list(self._graders)[: 1 if name == "adaptation" else None]
+        graded = {model: self._graded(name, columns, model, is_alone=len(models) == 1) for model in models}
+        failed = {
+            task: failed_rows(task, [side for own in graded.values() for side in own[task].values()], "testing")
+            for task in graded[models[0]]
+        }
         if name != "adaptation":  # Its rows are those of `unseen`, and `rows.jsonl` has each row once.
             sides = {"model": AFTER, "reference": BEFORE} if AFTER in columns else {"model": BEFORE}
-            for task, graded in tasks.items():
-                compared = {side: graded[column] for side, column in sides.items()}
+            for task, own in graded[models[0]].items():
+                compared = {side: own[column] for side, column in sides.items()}
                 self.row_results += row_results(task, compared, failed[task])
-        return scores.table({task: _without(failed[task], graded) for task, graded in tasks.items()})
+        kept = {model: {task: _without(failed[task], own[task]) for task in own} for model, own in graded.items()}
+        return scores.table(kept[models[0]]) if len(models) == 1 else scores.table_of_models(kept)
+
+    def _graded(
+        self, name: str, columns: Mapping[str, tuple[str, Prompts]], model: str, *, is_alone: bool
+    ) -> dict[Task, dict[str, list[list[Grade]]]]:
+        grader, tasks = self._graders[model], dict[Task, dict[str, list[list[Grade]]]]()
+        place = {"table": name} | ({} if grader is self._grader else {"model": model})
+        for column, (system, prompts) in columns.items():
+            trials = _test_trials(system, prompts)
+            stage = f"Testing {name}: {column}" + ("" if is_alone else f", {model}")
+            for trial, grades in zip(trials, grader.grade(trials, stage), strict=True):
+                tasks.setdefault(trial.task, {}).setdefault(column, []).append(grades)
+                self.answers += [place | {"column": column} | _answer(trial, grade) for grade in grades]
+        if not is_alone and grader.base.model.is_local:  # The next model needs the memory.
+            cast("LocalModel", grader.base.model).unload()
+        return tasks
 
     def with_induced_prompts(self, splits: Sequence[Split]) -> Prompts:
         """Each task's given user prompts, plus any that the optimizer writes from inputs and their targets."""

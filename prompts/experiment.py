@@ -49,11 +49,13 @@ class Result:
 class Experiment:
     """Creating one splits the tasks' rows and checks them against the settings. It calls no model."""
 
-    def __init__(self, source: Sequence[Task], unseen: Sequence[Task], settings: PromptSettings) -> None:
+    def __init__(
+        self, source: Sequence[Task], unseen: Sequence[Task], settings: PromptSettings, other_models: int = 0
+    ) -> None:
         self._settings, self.tasks, search = settings, [*source, *unseen], settings.search
         self._source, self._unseen = split_tasks(source, unseen, settings)
         self._strategy, self.splits = STRATEGIES[search.strategy], self._source + self._unseen
-        self.planned = plan_calls(self._source, self._unseen, settings)
+        self.planned = plan_calls(self._source, self._unseen, settings, other_models)
         self.row_results: list[dict[str, Any]] = []  # the lines of `rows.jsonl`, once it has run
         if search.max_calls and search.max_calls < (needed := self._strategy.min_budget(self._source, search)):
             raise InputError(
@@ -63,14 +65,14 @@ class Experiment:
 
     def check(self, roles: ModelRoles) -> None:
         """Checks that each model can be reached and that the longest rows fit, without generating anything."""
-        check_scoring(self.tasks, is_local=roles.models["base"].is_local)
+        check_scoring(self.tasks, is_local=all(roles.models[role].is_local for role in roles.tested))
         longest = []
         for split in self.splits:
             case = max(split.train + split.test, key=lambda case: case.input_length)
             for system in (self._settings.system_prompt, *self._settings.evaluation.compare.values()):
                 longest += Trial(split.task, system, max(split.task.prompts, key=len), [case]).requests()
         for role, model in roles.models.items():
-            model.check(longest if role == "base" else [])
+            model.check(longest if role in roles.tested else [])
 
     def run(self, roles: ModelRoles, cache: Path | None, progress: Progress) -> Result:
         started = time.monotonic()
@@ -80,28 +82,32 @@ class Experiment:
         with open_replies(cache) as database:
             callers, lineage = roles.callers(database), Lineage()
             writer = GuidedWriter() if roles.is_guided else FullWriter()
-            grader = Grader(callers["base"], callers.get("judge"), progress)
+            graders = {role: Grader(callers[role], callers.get("judge"), progress) for role in roles.tested}
             proposer = Proposer(callers.get("optimizer"), writer, lineage, self._settings, progress)
-            result = self._search_and_test(SearchContext(self._settings, grader, proposer, lineage))
+            context = SearchContext(self._settings, graders["base"], proposer, lineage)
+            evaluator = PromptEvaluator(context, {roles.tested[role]: own for role, own in graders.items()})
+            result = self._search_and_test(context, evaluator)
         calls = {role: dict(caller.usage) for role, caller in callers.items()}
         result.metrics.update(
             calls=calls, planned_calls=self.planned._asdict(), seconds=time.monotonic() - started
         )
-        notes = self._notes(callers, grader)
+        notes = self._notes(callers, graders)
         result.metrics.update(notes, verdicts=result.metrics["verdicts"] + notes.get("warnings", []))
         return result
 
-    def _notes(self, callers: Mapping[str, Caller], grader: Grader) -> dict[str, Any]:
-        notes, grades = ReplyNotes(), grader.grades()
+    def _notes(self, callers: Mapping[str, Caller], graders: Mapping[str, Grader]) -> dict[str, Any]:
+        notes, grades = ReplyNotes(), [graded for grader in graders.values() for graded in grader.grades()]
         tested = {id(case) for split in self.splits for case in split.test}
         failed = {id(grade.case): (task, grade) for task, grade in grades if grade.reply.failure}
         notes.add_failed(
             [failed_row(*one, "testing" if key in tested else "searching") for key, one in failed.items()]
         )
         for role, caller in callers.items():
-            notes.add_replies(caller, f"replies of the {role} model", f"{RECIPE_KEYS[role]}.max_tokens")
-        if not callers["base"].model.is_local:
-            note_truncated(notes, [grade for _, grade in grades], "replies of the base model", "model.max_tokens")
+            subject = f"replies of the {role} model" if role in RECIPE_KEYS else f"replies of `{role}`"
+            limit_key = f"{RECIPE_KEYS.get(role, role)}.max_tokens"
+            notes.add_replies(caller, subject, limit_key)
+            if role in graders and not caller.model.is_local:
+                note_truncated(notes, [grade for _, grade in graders[role].grades()], subject, limit_key)
         if (optimizer := callers.get("optimizer")) and (failures := optimizer.failures):
             notes.warn(
                 f"{len(failures):,} of the optimizer's {optimizer.usage['calls']:,} requests failed, so some "
@@ -109,8 +115,8 @@ class Experiment:
             )
         return notes.as_json()
 
-    def _search_and_test(self, context: SearchContext) -> Result:
-        settings, evaluator = self._settings, PromptEvaluator(context)
+    def _search_and_test(self, context: SearchContext, evaluator: PromptEvaluator) -> Result:
+        settings = self._settings
         given: Prompts = {split: split.task.prompts for split in self._source}
         best: Prompts = {}
         metrics: dict[str, Any] = {}
@@ -169,7 +175,5 @@ def _verdicts(metrics: Mapping[str, Any], with_new_users: set[str]) -> list[str]
             subjects.pop(AFTER, None)
         elif AFTER in subjects:
             subjects[AFTER] = "The best user prompts"
-        for column, subject in subjects.items():
-            verdicts.append(scores.verdict(f"{subject}, on the {_TABLES[name]}", metrics[name], column))
-        verdicts += scores.unparsed_warnings(metrics[name])
+        verdicts += scores.verdicts(subjects, _TABLES[name], metrics[name])
     return list(dict.fromkeys(verdicts))

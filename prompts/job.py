@@ -12,14 +12,15 @@ from lmbase.metrics.thresholds import Measurable
 from lmbase.pinning import pinned
 from lmbase.progress import Progress
 from lmbase.rewards.functions import code_notes, code_record
-from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SYSTEM_PROMPT, RunWriter
+from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SYSTEM_PROMPT, SYSTEM_PROMPT_DIFF, RunWriter
 from lmbase.tasks import stats
 from lmbase.tasks.grading import Trial
 from lmbase.tasks.results import GRADING_REVISION, scoring_digest
 from lmbase.tasks.task import Task
 from prompts.config import PromptsRecipe
+from prompts.diffs import diff_text
 from prompts.experiment import Experiment
-from prompts.roles import RECIPE_KEYS, ModelRoles
+from prompts.roles import OTHER, RECIPE_KEYS, ModelRoles
 
 log = logging.getLogger(__name__)
 
@@ -28,23 +29,32 @@ def prepare(recipe: PromptsRecipe, earlier: Mapping[str, Any]) -> Job:
     """Reads the tasks and locates the models. It calls no model and writes nothing."""
     source = [Task(**config.model_dump()) for config in recipe.tasks.source]
     unseen = [Task(**config.model_dump()) for config in recipe.tasks.unseen]
-    return PromptJob(recipe, Experiment(source, unseen, recipe), earlier)
+    return PromptJob(recipe, Experiment(source, unseen, recipe, len(recipe.other_models)), earlier)
 
 
 class PromptJob(Job):
     def __init__(self, recipe: PromptsRecipe, experiment: Experiment, earlier: Mapping[str, Any]) -> None:
         given = {role: key for role, key in RECIPE_KEYS.items() if getattr(recipe, key)}
         specs = {r: pinned(as_section(getattr(recipe, key)), earlier.get(key), "name") for r, key in given.items()}
+        stored = dict(enumerate(earlier.get("other_models", ())))
+        others = {
+            f"{OTHER}{at}": pinned(as_section(m), stored.get(at), "name")
+            for at, m in enumerate(recipe.other_models)
+        }
+        specs |= others
         self._recipe, self._experiment = recipe, experiment
         self._roles = ModelRoles(specs, experiment.tasks, guided=recipe.search.guided)
         models = self._roles.models
-        resolved = {key: specs[r].model_copy(update={"revision": models[r].revision}) for r, key in given.items()}
+        read = {role: spec.model_copy(update={"revision": models[role].revision}) for role, spec in specs.items()}
+        resolved = {key: read[role] for role, key in given.items()} | {
+            "other_models": [read[role] for role in others]
+        }
         self.stored_recipe = recipe.model_copy(update=resolved).model_dump(exclude_none=True)
         self.model_fingerprint = " ".join(model.fingerprint for model in models.values())
         self.data_record = stats.data_reports(experiment.tasks, Path(recipe.output))
         functions = [task.function for task in experiment.tasks if task.function]
         self.extra_record, self._notes = code_record(functions), code_notes(functions)
-        has_baseline = bool(recipe.search.rounds or recipe.evaluation.compare)
+        has_baseline = bool(recipe.search.rounds or recipe.evaluation.compare or others)
         self.measurable = [
             Measurable(name, task.name, has_baseline and name == "score")
             for task in experiment.tasks
@@ -64,6 +74,7 @@ class PromptJob(Job):
         ]
         base_calls = planned.search + planned.evaluation
         calls = {"model": base_calls, "optimizer": planned.optimizer_with_retries, "judge": planned.judge}
+        calls["other models"] = planned.other_models
         return ({"model": {"notes": self._notes}} if self._notes else {}) | {
             "findings": {split.task.name: stats.task_statistics(split.train, split.test) for split in splits},
             "masks": [preview for trial in trials for preview in stats.preview_requests(trial, shown)],
@@ -86,6 +97,8 @@ class PromptJob(Job):
         folder.record(paths=paths | {"guided": roles.is_guided}, basis={"tasks": scoring_digest(experiment.tasks)})
         folder.record(grading=GRADING_REVISION)
         folder.write(SYSTEM_PROMPT, result.system_prompt)
+        if self._recipe.search.rounds:
+            folder.write(SYSTEM_PROMPT_DIFF, diff_text(self._recipe.system_prompt, result.system_prompt))
         folder.write_json("user_prompts.json", {"format_version": FORMAT_VERSION, "prompts": result.user_prompts})
         folder.write_lines("lineage.jsonl", result.lineage)
         folder.write_lines("answers.jsonl", result.answers)

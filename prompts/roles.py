@@ -1,7 +1,11 @@
-"""The models of an experiment, by role: `base` answers the tasks, `optimizer` writes prompts, `judge` grades."""
+"""The models of an experiment, by role: `base` answers the tasks, `optimizer` writes prompts, `judge` grades.
+
+Each of `other_models` answers the test rows too. Its role is its key in the recipe, such as `other_models.0`.
+"""
 
 import sqlite3
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 
 from lmbase.chat.calls import Caller
 from lmbase.chat.config import ChatModelConfig
@@ -13,6 +17,7 @@ from lmbase.tasks.task import Task
 ModelSpec = ChatModelConfig | ChatFunction
 RECIPE_KEYS = {"base": "model", "optimizer": "optimizer_model", "judge": "judge_model"}
 _WRITING, _GUIDED = Sampling(2048, 1.0), Sampling(64, 0.7)
+OTHER = "other_models."
 
 
 class ModelRoles:
@@ -37,8 +42,20 @@ class ModelRoles:
                 raise InputError("A task has a `rubric`, but no model can grade it. Pass `judge` or `optimizer`.")
             self.models["judge"] = optimizer
 
+    @property
+    def tested(self) -> dict[str, str]:
+        """The roles that answer the test rows, each with its model's name in the results."""
+        specs = {role: spec for role, spec in self._specs.items() if role == "base" or role.startswith(OTHER)}
+        full = [PurePosixPath(getattr(spec, "name", "")) for spec in specs.values()]
+        # As few parts of a name as tell the models apart. Those that differ only in their settings are numbered.
+        parts = 1 + (len({name.name for name in full}) < len(set(full)))
+        short = ["/".join(name.parts[-parts:]) for name in full]
+        names = [f"{name} #{at}" if short.count(name) > 1 else name for at, name in enumerate(short, 1)]
+        return dict(zip(specs, names, strict=True))
+
     def sampling(self, role: str) -> Sampling:
-        default = {"base": ANSWERING, "optimizer": _GUIDED if self.is_guided else _WRITING, "judge": JUDGING}[role]
+        defaults = {"base": ANSWERING, "optimizer": _GUIDED if self.is_guided else _WRITING, "judge": JUDGING}
+        default = defaults.get(role) or self.sampling("base")
         spec = self._specs.get(role)
         return spec.sampling(default) if isinstance(spec, ChatModelConfig) else default
 

@@ -8,6 +8,7 @@ The user's own code counts as part of the recipe. The exception is a run that a 
 goes on with the fixed code, and keeps the work that it has finished.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -26,6 +27,7 @@ from trimtab.tasks import recipe_classes
 
 State = Literal["new", "resumes", "finished"]
 _CHOOSE_THE_BEST_STEP = (("train", "eval_strategy"), ("train", "eval_steps"))
+_NAMES_WEIGHTS = re.compile(r"(model|model\.name|models\.\d+\.name|encoder|attribution)$")
 _ROWS_PER_STEP = "rows per step (train.per_device_train_batch_size x gradient_accumulation_steps x processes)"
 
 
@@ -172,10 +174,7 @@ def differences(record: Mapping[str, Any], other: Mapping[str, Any], *, strictly
         for key in old | new
         if old.get(key) != new.get(key)
     ]
-    was, now = (
-        [v for key, v in keys.items() if key.endswith(("model", "model.name", "encoder", "attribution"))]
-        for keys in (old, new)
-    )
+    was, now = ([value for key, value in keys.items() if _NAMES_WEIGHTS.search(key)] for keys in (old, new))
     if was == now and record["model_fingerprint"] != weights:
         changes.append(f"model: the weights in {' or '.join(dict.fromkeys(map(str, now)))} changed")
     changes += [f"{name}: the code changed" for name in _changed_code(record, other)]

@@ -27,6 +27,7 @@ from lmbase.runs import (
     MERGED_BASE,
     ROW_RESULTS,
     SYSTEM_PROMPT,
+    SYSTEM_PROMPT_DIFF,
     WINNER,
     Run,
 )
@@ -81,6 +82,11 @@ def _training_results(recipe: Mapping[str, Any]) -> list[str]:
     return ["model", ROW_RESULTS, "trained_prompts.txt", ALL_NOTES, *merged]
 
 
+def _prompt_results(recipe: Mapping[str, Any]) -> list[str]:
+    diff = [SYSTEM_PROMPT_DIFF] if recipe["search"]["rounds"] else []
+    return [SYSTEM_PROMPT, *diff, ROW_RESULTS, "user_prompts.json", "lineage.jsonl", "answers.jsonl"]
+
+
 def _selected_rows(run: Run, key: Key) -> Any:
     rows = run.metrics["file"]
     return str(run.path / rows) if isinstance(rows, str) else rows
@@ -91,9 +97,9 @@ TASKS = {
         PromptsRecipe,
         lazy("prompts.job:prepare"),
         lazy("trimtab.results.prompts:show_prompt_results"),
-        lazy("trimtab.report.bodies:prompts_report"),
+        lazy("trimtab.report.prompts:prompts_report"),
         {Product.SYSTEM_PROMPT: lambda run, key: run.system_prompt},
-        results=lambda recipe: (SYSTEM_PROMPT, ROW_RESULTS, "user_prompts.json", "lineage.jsonl", "answers.jsonl"),
+        results=_prompt_results,
         measured=lazy("trimtab.results.thresholds:of_prompts"),
     ),
     "attribution": TaskEntry(

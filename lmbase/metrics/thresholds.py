@@ -141,7 +141,7 @@ def _outcome(threshold: Threshold, one: Measured) -> dict[str, Any]:
         missed_by = gap if threshold.condition == "<=" else -gap
         passed = missed_by <= _ROUNDING
         ending = f", which is {missed_by:.4g} too {'low' if gap < 0 else 'high'}"
-    elif found.interval is None:
+    elif found.interval is None or (METRICS[one.name].is_share and found.interval == [-1, 1]):
         return _entry(threshold, one, f"{said}, but there are too few rows for an interval.", found)
     else:
         said += " (95% interval {:+.4g} to {:+.4g})".format(*found.interval)

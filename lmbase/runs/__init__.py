@@ -18,7 +18,7 @@ from lmbase.runs.moves import Whereabouts
 from lmbase.runs.ownership import Written, check_own, is_own, sizes_in, written_in
 
 FORMAT_VERSION = 1
-SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
+SYSTEM_PROMPT, SYSTEM_PROMPT_DIFF, REPLIES = "system_prompt.txt", "system_prompt.diff", "replies.sqlite"
 LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
 ROW_RESULTS, REPORT, GENERATIONS = "rows.jsonl", "report.html", "generations.jsonl"
 ALL_NOTES = "data_report.jsonl"  # every dropped and truncated row, if there are too many for `run.json`

@@ -26,7 +26,7 @@ WINNER_SUFFIX = "-winner"  # A sweep's `winner.yaml` has its `output` beside the
 PATH_KEYS = frozenset(
     {"output", "cache", "attribution", "queries", "prompts", "train", "eval", "test", "dataset", "chat_template"}
     | {"model", "name", "reference", "encoder", "optimizer_model", "judge_model", "json_schema"}
-    | {"judge", "classifier"}
+    | {"judge", "classifier", "other_models"}
 )
 CODE_KEYS = frozenset({"reward", "function", "metric"})  # These may hold a path as FILE.py:NAME.
 _NOT_OURS = (

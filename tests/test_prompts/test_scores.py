@@ -41,7 +41,13 @@ def test_a_gain_has_the_paired_t_interval_with_bonett_and_prices_correction():
 
 def test_rows_that_count_as_one_prompt_prove_no_gain():
     before, after = (graded([score]) * 2 for score in (0, 1))
-    assert scores.gain(task(), [before], [after]) == {"gain": 1, "interval": [-1, 1], "verdict": "within noise"}
+    assert scores.gain(task(), [before], [after]) == {
+        "gain": 1,
+        "interval": [-1, 1],
+        "verdict": "within noise",
+        "fixed": 2,
+        "broken": 0,
+    }
 
 
 def test_tasks_narrow_the_interval_of_their_mean_only_if_their_rows_differ():

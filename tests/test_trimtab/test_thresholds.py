@@ -50,7 +50,7 @@ def test_noise_and_rounding_do_not_fail_and_a_value_that_is_missing_does_not_pas
     assert outcome("score >= 0.8", 0.7 + 0.1) == (True, None)
     for text in ("loss <= 1", "loss >= 1"):
         assert outcome(text, math.nan) == outcome(text, math.inf) == (False, None)
-    for difference in (None, (0.0, None), (0.0, [math.nan, math.nan])):
+    for difference in (None, (0.0, None), (0.0, [-1.0, 1.0]), (0.0, [math.nan, math.nan])):
         assert outcome("score not worse", difference=difference) == (False, None)
 
 

@@ -218,6 +218,8 @@ def _places(section: type[Section], data: Any, prefix: Key = ()) -> Iterator[tup
     for name, field in section.model_fields.items():
         if isinstance(data.get(name), list) and (inner := section_in(field)) and "dataset" in inner.model_fields:
             data[name] = [{"dataset": item} if isinstance(item, str) else item for item in data[name]]
+        if isinstance(data.get(name), list) and name == "other_models":
+            data[name] = [{"name": item} if isinstance(item, str) else item for item in data[name]]
         if isinstance(data.get(name), list) and takes_code(field):
             texts = [index for index, item in enumerate(data[name]) if isinstance(item, str)]
             yield from ((data[name], (*prefix, name, str(index)), Place.CODE) for index in texts)

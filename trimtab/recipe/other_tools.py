@@ -42,6 +42,9 @@ _TASKS = {
 _KEYS = {
     "model": "base_model model_name_or_path model_name model_id model_path",
     "revision": "model_revision",
+    "other_models": "models providers",
+    "evaluation.compare": "prompts system_prompts",
+    "thresholds": "assert threshold",
     "output": "output_dir",
     "reward": "reward_funcs reward_func reward_function reward_fn rewards",
     "generation.eval_n": "num_generations_eval",

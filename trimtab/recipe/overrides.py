@@ -82,6 +82,6 @@ def assign(data: dict[str, Any], key: Key, value: Any, who: str = "override") ->
             holder[place] = value
         elif inner is None:
             holder[place] = {}
-        elif isinstance(inner, str) and (*key[:depth], "name") in known:
+        elif isinstance(inner, str) and (*unnumbered(key[:depth]), "name") in known:
             holder[place] = {"name": inner}  # A model's name is short for its section.
         holder = holder[place]

@@ -10,11 +10,11 @@ from lmbase.data.rows import LABELLED
 from lmbase.metrics.table import METRICS
 from lmbase.progress import duration
 from lmbase.runs import ROW_RESULTS, Run, read_lines
-from trimtab.report import charts, lineage
+from trimtab.report import charts
 from trimtab.report.answers import MOST_SAMPLES, attributed
 from trimtab.report.charts import BLUE, GREY, Bar, Chart
 from trimtab.report.pages import ReportBody, ReportSection, Sample, Tile
-from trimtab.results import attribution, evaluation, prompts, selection, training
+from trimtab.results import attribution, evaluation, selection, training
 
 _MOST_ROWS = 500
 # The lines of each training chart: their names, and their keys in `log.jsonl`.
@@ -169,36 +169,6 @@ def evaluation_report(run: Run) -> ReportBody:
         ReportSection("Samples at temperature 1", samples=sampled[:3]),
     ]
     return ReportBody(tiles[:4], evaluation.verdicts(metrics, results), sections)
-
-
-def prompts_report(run: Run) -> ReportBody:
-    metrics, results = run.metrics, read_lines(run, ROW_RESULTS)
-    tiles, sections = [], [ReportSection("The system prompt", listings={"": run.system_prompt or "(none)"})]
-    for name, title in ((name, title) for name, title in prompts.TITLES.items() if name in metrics):
-        part = metrics[name]
-        gains = [
-            Bar(f"{task}: {column}", 100 * scores["gain"], [100 * end for end in scores["interval"]])
-            for task, own in part["tasks"].items()
-            for column, scores in own["prompts"].items()
-            if "gain" in scores
-        ]
-        curves = {
-            column: [(point["calls"], 100 * point["score"]) for point in points]
-            for column, points in (part.get("curves") or {}).items()
-        }
-        plots = [
-            charts.bars("Gain over the starting prompt, with 95% intervals", gains, "Percentage points"),
-            charts.curves("Score while user prompts are tuned", curves, "Calls"),
-        ]
-        sections.append(ReportSection(title, charts=plots, tables=[prompts.score_table(title, part)]))
-        before, after = (part["mean"]["prompts"].get(column) for column in ("before", "after"))
-        note = f"{100 * before['score']:.1f} with the starting prompt" if after else ""
-        tiles.append(Tile(title, f"{100 * (after or before)['score']:.1f}", note))
-    calls = sum(usage["calls"] for usage in metrics["calls"].values())
-    tiles.append(Tile("Model calls", f"{calls:,}", f"in {duration(metrics['seconds'])}"))
-    revisions = lineage.revisions(read_lines(run, "lineage.jsonl"))
-    tried = ReportSection("Prompts that were tried", list(prompts.costs(metrics)), revisions=revisions)
-    return ReportBody(tiles, metrics["verdicts"], [*sections, tried, _before_and_after(results)])
 
 
 def attribution_report(run: Run) -> ReportBody:

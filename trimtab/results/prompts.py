@@ -1,15 +1,18 @@
 """The tables and sentences that show a `prompts` run's results, in the terminal and in the report."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from rich.box import SIMPLE_HEAD
 from rich.panel import Panel
-from rich.table import Table
-from rich.text import Text
+from rich.table import Column, Table
 
 from lmbase.progress import duration
 from lmbase.runs import Run
 from prompts.config import BEFORE
+from prompts.diffs import diff_text
+from prompts.roles import OTHER
+from prompts.scores import by_model
 from trimtab.terminal import console, inert, row_of
 
 TITLES = {
@@ -35,16 +38,27 @@ def show_prompt_results(run: Run) -> None:
         steps = ", ".join(f"{100 * point['score']:.1f} ({point['calls']:,} calls)" for point in points)
         out.print(f"Test score by round of user prompt tuning, for `{column}`: {steps}", soft_wrap=True)
     if metrics.get("search", {}).get("system_prompt_changed"):
-        out.print(Panel(Text(inert(run.system_prompt)), title="The new system prompt", title_align="left"))
+        out.print(_diff_panel(run.record["recipe"]["system_prompt"], run.system_prompt))
     for verdict in metrics["verdicts"]:
         out.print(inert(verdict), style="bold", soft_wrap=True)
     for sentence in costs(metrics):
-        out.print(sentence, soft_wrap=True)
+        out.print(inert(sentence), soft_wrap=True)
     saved = f"The run took {duration(metrics['seconds'])}. Its prompts, lineage and answers are in {run.path}"
     out.print(inert(saved), soft_wrap=True)
 
 
-def score_table(title: str, results: dict[str, Any]) -> Table:
+def _diff_panel(old: str, new: str) -> Panel:
+    """The marks have a column of their own, so that a long sentence wraps beside its mark."""
+    lines = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
+    for line in diff_text(old, new).splitlines():
+        mark, text = (line[0], line[2:]) if line[0] in "+- " else ("", line)
+        lines.add_row(*row_of(mark, text), style={"+": "green", "-": "red", "": "cyan"}.get(mark, "dim"))
+    return Panel(lines, title="What changed in the system prompt", title_align="left")
+
+
+def score_table(title: str, results: Mapping[str, Any]) -> Table:
+    if "models" in results:
+        return _table_of_models(title, results)
     table = Table("Task", "Majority", "Prompt", "Score", "Gain (95% interval)", "Unparsed", title=title)
     for column in table.columns[1:2] + table.columns[3:]:
         column.justify, column.no_wrap = "right", True
@@ -56,8 +70,7 @@ def score_table(title: str, results: dict[str, Any]) -> Table:
             if column == BEFORE:
                 first, gain = [name + (f" ({task['metric']})" if "metric" in task else ""), majority], ""
             else:
-                points = (100 * share for share in (scores["gain"], *scores["interval"]))
-                first, gain = ["", ""], "{:+.1f} ({:+.1f}, {:+.1f})".format(*points)
+                first, gain = ["", ""], _gain(scores)
             cells = [*first, column, f"{100 * scores['score']:.1f}", gain, f"{scores['unparsed']:.0%}"]
             table.add_row(*row_of(*cells))
         table.add_section()
@@ -65,6 +78,40 @@ def score_table(title: str, results: dict[str, Any]) -> Table:
         f"{results['mean']['rows']:,} test rows. Majority: score of always giving the most common answer."
     )
     return table
+
+
+def _table_of_models(title: str, results: Mapping[str, Any]) -> Table:
+    """Without frames, and with each task as a heading, so that two intervals fit a narrow terminal."""
+    numbers = ("Score", f"vs `{BEFORE}`", "vs first model", "Unparsed")
+    columns = [Column(name, overflow="fold") for name in ("Model", "Prompt")]
+    columns += [Column(name, justify="right", no_wrap=True) for name in numbers]
+    table = Table(*columns, title=title, box=SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+    for name in [*results["tasks"], *[None] * (len(results["tasks"]) > 1)]:
+        entries = {model: own["tasks"][name] if name else own["mean"] for model, own in by_model(results).items()}
+        task = entries[results["model"]]
+        majority = "" if task["majority"] is None else f"majority {100 * task['majority']:.1f}"
+        heading = f"{name} ({task['metric']})" if name else "Mean"
+        table.add_row(*row_of(heading, "", "", "", majority), style="bold")
+        for model, entry in entries.items():
+            for column, cell in entry["prompts"].items():
+                scores = [f"{100 * cell['score']:.1f}", _gain(cell), _gain(cell.get("vs_model", {}))]
+                table.add_row(*row_of(model * (column == BEFORE), column, *scores, f"{cell['unparsed']:.0%}"))
+        table.add_section()
+    table.caption = (
+        f"{results['mean']['rows']:,} test rows. Each difference keeps the model or the prompt the same, and has "
+        "its 95% interval. Majority: score of always giving the most common answer."
+    )
+    return table
+
+
+def _gain(cell: Mapping[str, Any]) -> str:
+    if "gain" not in cell:
+        return ""
+    return "{:+.1f} ({:+.1f}, {:+.1f})".format(*(100 * share for share in (cell["gain"], *cell["interval"])))
+
+
+def model_names(metrics: Mapping[str, Any]) -> list[str]:
+    return list(by_model(metrics.get("source") or metrics["unseen"]))
 
 
 def rejection(reason: str) -> str:
@@ -79,11 +126,14 @@ def costs(metrics: dict[str, Any]) -> Iterator[str]:
             f"The search {_STOPS[search['stop_reason']]}. Rounds: {search['rounds']}; base model calls: "
             f"{search['base_calls']:,}; prompts proposed: {search['candidates']}{rejected}."
         )
+    names = {f"{OTHER}{at}": name for at, name in enumerate(model_names(metrics)[1:])}
+    names |= {"base": model_names(metrics)[0]}
     for role, usage in metrics["calls"].items():
+        subject = names.get(role) or f"{role.capitalize()} model"
         notes = {"from_cache": "from the cache", "cut_off": "truncated by `max_tokens`", "empty": "empty"}
         notes |= {"failed": "failed", "refused": "refused", "without_token_counts": "without token counts"}
         detail = ", ".join(f"{usage[key]:,} {words}" for key, words in notes.items() if usage.get(key))
         yield (
-            f"{role.capitalize()} model: {usage['calls']:,} calls{f' ({detail})' if detail else ''}, "
+            f"{subject}: {usage['calls']:,} calls{f' ({detail})' if detail else ''}, "
             f"{usage['prompt_tokens']:,} input tokens and {usage['reply_tokens']:,} output tokens."
         )

@@ -12,6 +12,7 @@ from lmbase.metrics.table import METRICS
 from lmbase.metrics.thresholds import Measured
 from lmbase.runs import ROW_RESULTS, Run, read_lines
 from prompts.config import AFTER, BEFORE
+from prompts.scores import by_model
 from trimtab.results.evaluation import each_metric
 from trimtab.tasks import all_tasks
 from trimtab.terminal import row_of
@@ -40,7 +41,7 @@ def of_prompts(folder: Path, metrics: Mapping[str, Any]) -> Iterator[Measured]:
     for part in (metrics[name] for name in ("source", "unseen") if name in metrics):
         names = list(part["mean"]["prompts"])
         tested = [AFTER] if AFTER in names else [name for name in names if name != BEFORE] or [BEFORE]
-        for model, table in {"": part, **part.get("models", {})}.items():
+        for model, table in by_model(part).items():
             for task, entry in table["tasks"].items():
                 for name in tested:
                     cell, subject = entry["prompts"][name], f"`{name}`" + f" with {model}" * bool(model)
@@ -48,7 +49,7 @@ def of_prompts(folder: Path, metrics: Mapping[str, Any]) -> Iterator[Measured]:
                     # With one prompt, only the models differ.
                     if gain := cell.get("vs_model") if name == BEFORE else cell:
                         baseline = "the first model's" if name == BEFORE else "the starting prompt's"
-                        difference = Estimate(gain["gain"], gain["interval"] if entry["rows"] > 1 else None)
+                        difference = Estimate(gain["gain"], gain["interval"])
                     yield Measured("score", task, subject, cell["score"], baseline, difference)
                     yield Measured("unparsed", task, subject, cell["unparsed"], baseline, None)
 

@@ -14,7 +14,8 @@ from trimtab.workflows.config import MOST_TRIALS, Range, SweepRecipe
 
 Point = dict[str, Any]
 _KL = "eval.kl"
-_SOURCES = ("model", "name", "encoder", "optimizer_model", "data", "train", "eval", "dataset", "test")
+_MODELS = ("model", "name", "encoder", "optimizer_model", "other_models")
+_SOURCES = (*_MODELS, "data", "train", "eval", "dataset", "test")
 
 
 def corners(sweep: SweepRecipe) -> Iterator[Point]:
