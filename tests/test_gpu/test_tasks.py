@@ -1,6 +1,7 @@
 """The tasks that do not only train, and their commands."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from align.training.setup import TrainingSetup
 from attribution.labels.target import Target
 from lmbase.data.rows import Row
 from lmbase.models.hub import locate_model
+from lmbase.runs import read_lines
 from tests import tiny
 from tests.test_gpu.card import DEVICE, PRECISION, needs_cuda
 from tests.test_lmbase.test_scorer import forest
@@ -121,6 +123,17 @@ def test_a_search_runs_on_local_models(model_folder, command):
     place = run.record["paths"]["base"]
     assert (place["device"].split(":")[0], place["precision"]) == (DEVICE.type, PRECISION)
     assert command("chat", "search", "--max-new-tokens", "3", stdin="tea\n")[0] == 0
+
+
+def test_prompts_are_tested_on_several_local_models(model_folder):
+    rows = [{"input": row["prompt"], "target": row["Kind"]} for row in tiny.LESSONS]
+    small = {"tasks.unseen.0.test": tiny.write_jsonl(Path("task.jsonl"), rows), "evaluation.rows": 2}
+    copy = shutil.copytree(model_folder, "copy")
+    run = trimtab.run("test-prompts", small | {"model.name": model_folder, "other_models": [copy]})
+    assert run.record["paths"]["other_models.0"]["device"].split(":")[0] == DEVICE.type
+    # Both have the same weights.
+    replies = [answer["reply"] for answer in read_lines(run, "answers.jsonl")]
+    assert replies[:6] == replies[6:]
 
 
 def test_a_pipeline_sweeps_and_trains_on_from_the_winner(recipe):

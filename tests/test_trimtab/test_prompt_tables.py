@@ -65,12 +65,12 @@ def test_every_prompt_is_scored_on_every_model_and_paired_both_ways(recipe, comm
     assert [12 * cell["score"] for own in (small, large) for cell in own.values()] == pytest.approx([6, 9, 10, 1])
     pairs = (small["new"], large["new"], large["before"]["vs_model"], large["new"]["vs_model"])
     assert [(cell["fixed"], cell["broken"]) for cell in pairs] == [(5, 2), (0, 9), (4, 0), (1, 9)]
-    assert re.search(r"large +before +83.3 +\+33.3 \(", out)
+    assert re.search(r"large\s+before +83.3 +\+33.3 \(", out)
     assert "Rows fixed: 5; broken: 2." in out
 
     # Only row 11 has the same score in all four cells.
     page = sections(run)
-    assert page["Rows on which the scores disagree (11)"].count("large, new · ") == 11
+    assert page["Rows on which the scores disagree (11)"].count(" large, new<") == 11
     assert "&lt;b&gt;99" in page["Rows that stay wrong (1)"]
 
     for name, model in (("a", recipe["model"]), ("b", recipe["other_models"][0])):
@@ -90,6 +90,17 @@ def test_thresholds_test_each_new_prompt_on_each_model(recipe):
         ("`before` with small", False),
         *[("`before` with large", True)] * 2,
     ]
+
+
+def test_prompt_files_give_the_same_table_and_an_edit_pays_only_for_its_own_cells(recipe, server):
+    Path("old.txt").write_bytes(b"\xef\xbb\xbfOld.\r\n")
+    files = {"system_prompt": "old.txt", "evaluation.compare.new": "new.md", "cache": "replies.sqlite"}
+    for text, scores, calls in (("Old.", [6, 6], 24), ("New.", [6, 9], 48)):
+        Path("new.md").write_text(f"{text}\n")
+        run = trimtab.run(recipe, files | {"output": text[:3]})
+        cells = run.metrics["unseen"]["mean"]["prompts"].values()
+        assert ([12 * cell["score"] for cell in cells], len(server.bodies)) == (pytest.approx(scores), calls)
+    assert re.findall("<pre>(.*?)</pre>", sections(run)["The system prompts"]) == ["Old.", "New."]
 
 
 def test_a_row_that_fails_on_one_model_is_left_out_of_every_cell(recipe, server):
@@ -160,7 +171,7 @@ def test_a_search_shows_its_diff_and_the_rows_that_it_fixed_and_broke(server, co
     assert "<ins>" in page["What changed in the system prompt"]
     # Of the two user prompts, the report shows one that the starting prompt failed with.
     shown = page[f"Fixed rows ({fixed})"]
-    assert shown.count("before · ✗") == shown.count("after · ✓") == fixed > 0
+    assert shown.count("✗ before") == shown.count("✓ after") == fixed > 0
 
 
 def test_a_search_of_the_first_release_is_shown_and_reported(tmp_path, command):

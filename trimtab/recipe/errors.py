@@ -67,6 +67,8 @@ def _explain(details: ErrorDetails, recipe: dict[str, Any]) -> tuple[Key, str]:
         problem += suggest(str(value), choices) or " Or name your function as FILE.py:NAME." * bool(takes_function)
     elif kind == "string_type" and isinstance(value, dict) and list(value) == ["stage"]:
         problem += f" Write stage:{value['stage']}, with no space."
+    elif key == ("model",) and isinstance(value, list) and ("other_models",) in fields:
+        problem += " Name one model here, and list the rest as `other_models`."
     elif kind == "string_type" and isinstance(value, int | float | dict):
         problem += " Put it in quotes."
     elif kind == "dict_type":

@@ -8,6 +8,8 @@ from typing import Any
 from trimtab.report.pages import Revision
 from trimtab.results.prompts import rejection
 
+_CONTEXT = 200  # characters on each side of a change
+
 
 def revisions(lineage: Sequence[Mapping[str, Any]]) -> list[Revision]:
     """System prompts come first, then each task's user prompts."""
@@ -16,10 +18,21 @@ def revisions(lineage: Sequence[Mapping[str, Any]]) -> list[Revision]:
         Revision(
             _heading(candidate),
             candidate["chosen"] or not candidate["round"],
-            list(changes(texts.get(candidate["parent"], candidate["text"]), candidate["text"])),
+            _abridged(changes(texts.get(candidate["parent"], candidate["text"]), candidate["text"])),
             candidate["analysis"] or "",
         )
         for candidate in sorted(lineage, key=lambda candidate: candidate["task"] or "")
+    ]
+
+
+def _abridged(pieces: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Without the middle of each long passage that is unchanged."""
+    return [
+        (
+            kind,
+            f"{text[:_CONTEXT]} […] {text[-_CONTEXT:]}" if kind == "same" and len(text) > 3 * _CONTEXT else text,
+        )
+        for kind, text in pieces
     ]
 
 
@@ -41,6 +54,10 @@ def changes(old: str, new: str) -> Iterator[tuple[str, str]]:
     matcher = SequenceMatcher(None, [word.strip() for word in before], [word.strip() for word in after])
     for kind, start, stop, first, last in matcher.get_opcodes():
         if kind != "equal" and stop > start:
-            yield "removed", "".join(before[start:stop])
+            removed = "".join(before[start:stop])
+            yield (
+                "removed",
+                removed.rstrip("\n") if last > first else removed,
+            )  # What replaces it follows directly.
         if last > first:
             yield "same" if kind == "equal" else "added", "".join(after[first:last])

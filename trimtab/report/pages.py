@@ -30,6 +30,7 @@ class Sample(NamedTuple):
     text: str
     sides: Sequence[tuple[str, str]]
     heading: str = ""
+    per_line: int = 0  # how many sides go on one line; with 0, as many as fit
 
 
 class Revision(NamedTuple):

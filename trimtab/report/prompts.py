@@ -19,6 +19,7 @@ from trimtab.results import prompts
 Answer = Mapping[str, Any]  # a line of `answers.jsonl`
 Cell = tuple[str, str]  # the name of one of `other_models` or "", and that of a system prompt
 _BEFORE, _AFTER = ("", BEFORE), ("", AFTER)
+_MOST_SIDES = 5
 
 
 class AnsweredCase(NamedTuple):
@@ -139,19 +140,21 @@ def _sample(case: AnsweredCase, cells: Sequence[Cell], model: str, gap: Callable
         return [case.answers[cell][at % len(case.answers[cell])] for cell in cells]
 
     at = max(range(len(case.answers[_BEFORE])), key=lambda at: gap([answer["score"] for answer in under(at)]))
-    asked, sides = under(at)[0]["messages"][-1]["content"], []
+    asked, sides, notes = under(at)[0]["messages"][-1]["content"], [], []
     for cell, answer in zip(cells, under(at), strict=True):
-        mark = {0: "✗ wrong", 1: "✓ right"}.get(answer["score"]) or f"score {answer['score']:.2g}"
-        if (count := len(case.answers[cell])) > 1:
-            mark += f" (mean of {count} user prompts: {case.score(cell):.2g})"
-        sides.append((f"{_heading(cell, model)} · {mark}", answer["reply"]))
+        mark = {0: "✗", 1: "✓"}.get(answer["score"]) or f"{answer['score']:.2g} ·"
+        count = len(case.answers[cell])
+        mean = f" (mean of {count} user prompts: {case.score(cell):.2g})" * (count > 1)
+        sides.append((f"{mark} {_heading(cell, model)}{mean}", answer["reply"]))
         if answer.get("feedback"):
-            sides.append((f"Feedback on {_heading(cell, model)}", answer["feedback"]))
+            notes.append((f"Feedback on {_heading(cell, model)}", answer["feedback"]))
         if not cell[0] and (tuned := answer["messages"][-1]["content"]) != asked:
-            sides.append((f"User prompt of {cell[1]}", tuned))
+            notes.append((f"User prompt of {cell[1]}", tuned))
     result = case.result
     expected = f" · expected: {result['expected']}" if result.get("expected") else ""
-    return Sample(asked if at else result["prompt"], sides, f"{result['task']}, {in_words(result)}{expected}")
+    heading, per_model = f"{result['task']}, {in_words(result)}{expected}", sum(not cell[0] for cell in cells)
+    per_line = per_model if 1 < per_model <= _MOST_SIDES else 0
+    return Sample(asked if at else result["prompt"], sides + notes, heading, per_line)
 
 
 def _heading(cell: Cell, first_model: str) -> str:

@@ -81,21 +81,22 @@ def score_table(title: str, results: Mapping[str, Any]) -> Table:
 
 
 def _table_of_models(title: str, results: Mapping[str, Any]) -> Table:
-    """Without frames, and with each task as a heading, so that two intervals fit a narrow terminal."""
+    """Without frames, and with tasks and models as headings, so that two intervals fit a narrow terminal."""
     numbers = ("Score", f"vs `{BEFORE}`", "vs first model", "Unparsed")
-    columns = [Column(name, overflow="fold") for name in ("Model", "Prompt")]
+    columns = [Column("Task, model, prompt", overflow="fold")]
     columns += [Column(name, justify="right", no_wrap=True) for name in numbers]
-    table = Table(*columns, title=title, box=SIMPLE_HEAD, padding=(0, 1, 0, 0), show_edge=False)
+    table = Table(*columns, title=title, box=SIMPLE_HEAD, padding=0, show_edge=False)
     for name in [*results["tasks"], *[None] * (len(results["tasks"]) > 1)]:
         entries = {model: own["tasks"][name] if name else own["mean"] for model, own in by_model(results).items()}
         task = entries[results["model"]]
-        majority = "" if task["majority"] is None else f"majority {100 * task['majority']:.1f}"
-        heading = f"{name} ({task['metric']})" if name else "Mean"
-        table.add_row(*row_of(heading, "", "", "", majority), style="bold")
+        table.add_row(*row_of(f"{name} ({task['metric']})" if name else "Mean"), style="bold")
+        if task["majority"] is not None:
+            table.add_row(*row_of("Majority", f"{100 * task['majority']:.1f}"))
         for model, entry in entries.items():
+            table.add_row(*row_of(model))
             for column, cell in entry["prompts"].items():
                 scores = [f"{100 * cell['score']:.1f}", _gain(cell), _gain(cell.get("vs_model", {}))]
-                table.add_row(*row_of(model * (column == BEFORE), column, *scores, f"{cell['unparsed']:.0%}"))
+                table.add_row(*row_of(f"  {column}", *scores, f"{cell['unparsed']:.0%}"))
         table.add_section()
     table.caption = (
         f"{results['mean']['rows']:,} test rows. Each difference keeps the model or the prompt the same, and has "
