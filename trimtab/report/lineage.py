@@ -55,9 +55,7 @@ def changes(old: str, new: str) -> Iterator[tuple[str, str]]:
     for kind, start, stop, first, last in matcher.get_opcodes():
         if kind != "equal" and stop > start:
             removed = "".join(before[start:stop])
-            yield (
-                "removed",
-                removed.rstrip("\n") if last > first else removed,
-            )  # What replaces it follows directly.
+            # What replaces these words stays on their line.
+            yield "removed", re.sub(r"\n$", " ", removed) if last > first else removed
         if last > first:
             yield "same" if kind == "equal" else "added", "".join(after[first:last])
