@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
-# Not after a digit, which may number a list's item. Chinese and Japanese put no space after a sentence.
+# Not in "1. Greet", "No. 2" or "e.g. this". Chinese and Japanese put no space after a sentence.
 _BETWEEN_SENTENCES = re.compile(
-    r"(?<=[^\d\s][.!?])\s+(?=\S)|(?<=[.!?][\"”')])\s+(?=\S)|(?<=[\u3002\uff01\uff1f])(?=\S)"
+    r"(?<=[^\d\s][.!?])(?<!\.\w\.)\s+(?=[^\d\s])|(?<=[.!?][\"”')])\s+(?=\S)|(?<=[\u3002\uff01\uff1f])(?=\S)"
 )
 
 

@@ -147,7 +147,7 @@ def test_one_changed_sentence_of_a_long_line_is_shown_with_its_neighbours():
         f"  {RULES[21]}",
     ]
     assert diff_text(old, old) == ""
-    assert diff_text("", "1. Be kind.") == "@@ line 1 @@\n+ 1. Be kind.\n"
+    assert diff_text("", "1. Cite, e.g. No. 2.") == "@@ line 1 @@\n+ 1. Cite, e.g. No. 2.\n"
     assert diff_text("好。请回答。", "好。不回答。") == "@@ line 1 @@\n  好。\n- 请回答。\n+ 不回答。\n"
     assert diff_text("One. Two.", "One.\r\nTwo.") == "Only spaces and line breaks changed.\n"
 
