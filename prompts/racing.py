@@ -58,18 +58,22 @@ def race(
         batch: CandidateTrials = {}
         for index, schedule in enumerate(schedules):
             if step < len(schedule):
-                remaining[index] = _best_first(remaining[index])[: schedule[step].candidates]
+                remaining[index] = best_first(remaining[index])[: schedule[step].candidates]
                 batch |= {one: _subsample(races[index][one], schedule[step].share) for one in remaining[index]}
-        grader.grade([trial for trials in batch.values() for trial in trials], stage)
-        # A prompt that trips a content filter would otherwise take every row away from its rivals too.
-        for candidate in [one for one, trials in batch.items() if one.round and grader.is_blocked(trials)]:
-            candidate.rejected, candidate.score, candidate.rows = "rows_failed", None, 0
-            del batch[candidate]
+        for candidate, score in score_candidates(grader, batch, stage).items():
+            candidate.score, candidate.rows = score, sum(len(trial.cases) for trial in batch[candidate])
         remaining = [[one for one in candidates if not one.rejected] for candidates in remaining]
-        scores = paired_scores(grader, list(batch.values()), stage)
-        for (candidate, trials), score in zip(batch.items(), scores, strict=True):
-            candidate.score, candidate.rows = score, sum(len(trial.cases) for trial in trials)
-    return list(map(_best_first, remaining))
+    return list(map(best_first, remaining))
+
+
+def score_candidates(grader: Grader, batch: CandidateTrials, stage: str) -> dict[Candidate, float | None]:
+    """Their paired scores. A new candidate under which most rows fail is rejected, and has none."""
+    grader.grade([trial for trials in batch.values() for trial in trials], stage)
+    # A prompt that trips a content filter would otherwise take every row away from its rivals too.
+    for candidate in [one for one, trials in batch.items() if one.round and grader.is_blocked(trials)]:
+        candidate.rejected, candidate.score, candidate.rows = "rows_failed", None, 0
+    kept = {candidate: trials for candidate, trials in batch.items() if not candidate.rejected}
+    return dict(zip(kept, paired_scores(grader, list(kept.values()), stage), strict=True))
 
 
 def paired_scores(grader: Grader, candidates: Sequence[Sequence[Trial]], stage: str) -> list[float | None]:
@@ -87,7 +91,7 @@ def _mean_of_tasks(trials: Sequence[Trial], scores: Sequence[float | None]) -> f
     return fmean(map(fmean, by_task.values())) if by_task else None
 
 
-def _best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
+def best_first(candidates: Sequence[Candidate]) -> list[Candidate]:
     """A tie goes to the earlier candidate. Scores are rounded so that floating-point error cannot break a tie."""
     return sorted(candidates, key=lambda candidate: -round(candidate.score or 0, 9))
 
