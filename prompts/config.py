@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
+from lmbase.chat.config import BudgetConfig, ChatModelConfig, check_is_prompt, check_judge
 from lmbase.errors import quoted
 from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
@@ -89,6 +89,9 @@ class PromptSettings(Section):
     """How new prompts are proposed and selected."""
     evaluation: EvaluationConfig = EvaluationConfig()
     """What is scored on the test rows after the search."""
+    budget: Annotated[BudgetConfig | None, MAY_CHANGE] = None
+    """The most tokens or money that all the calls of the run may use. The search stops while the final test still
+    fits."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the choice of rows and failures, and a local optimizer's sampling."""
 

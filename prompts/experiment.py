@@ -21,6 +21,7 @@ from prompts.config import AFTER, BEFORE, PromptSettings
 from prompts.evaluation import PromptEvaluator
 from prompts.lineage import Lineage
 from prompts.proposing import Proposer
+from prompts.reserve import CostPlan, ReservingGrader
 from prompts.roles import RECIPE_KEYS, ModelRoles
 from prompts.splits import Prompts, log_split, split_tasks
 from prompts.strategies.base import SearchContext, SearchStrategy
@@ -61,6 +62,11 @@ class Experiment:
                 f"take {needed} calls. Raise it, or lower `search.rows`."
             )
 
+    def cost_plan(self, roles: ModelRoles) -> CostPlan | None:
+        """If every model has a meter. Raises `InputError` if the budget is too small."""
+        is_metered = all(model.meter for model in roles.models.values())
+        return CostPlan(self._source, self._unseen, self._settings, roles) if is_metered else None
+
     def check(self, roles: ModelRoles) -> None:
         """Checks that each model can be reached and that the longest rows fit, without generating anything."""
         check_scoring(self.tasks, is_local=roles.models["base"].is_local)
@@ -73,7 +79,7 @@ class Experiment:
             model.check(longest if role == "base" else [])
 
     def run(self, roles: ModelRoles, cache: Path | None, progress: Progress) -> Result:
-        started = time.monotonic()
+        started, costs = time.monotonic(), roles.budget.limit and self.cost_plan(roles)
         for split in self.splits:
             log_split(split)
         log.info(self.planned.describe())
@@ -81,12 +87,16 @@ class Experiment:
             callers, lineage = roles.callers(database), Lineage()
             writer = GuidedWriter() if roles.is_guided else FullWriter()
             grader = Grader(callers["base"], callers.get("judge"), progress)
+            if costs:
+                grader = ReservingGrader(callers, progress, costs)
+                grader.test_baseline()
             proposer = Proposer(callers.get("optimizer"), writer, lineage, self._settings, progress)
             result = self._search_and_test(SearchContext(self._settings, grader, proposer, lineage))
         calls = {role: dict(caller.usage) for role, caller in callers.items()}
         result.metrics.update(
             calls=calls, planned_calls=self.planned._asdict(), seconds=time.monotonic() - started
         )
+        result.metrics.update(roles.budget.as_json())
         notes = self._notes(callers, grader)
         result.metrics.update(notes, verdicts=result.metrics["verdicts"] + notes.get("warnings", []))
         return result
@@ -117,7 +127,9 @@ class Experiment:
         systems = {BEFORE: settings.system_prompt}
         if settings.search.rounds:
             search = self._strategy(context, "search", settings.system_prompt, given)
-            metrics["search"] = _search_summary(search, search.run(), context.lineage)
+            grader = context.grader
+            stop_reason = grader.search(search.run) if isinstance(grader, ReservingGrader) else search.run()
+            metrics["search"] = _search_summary(search, stop_reason, context.lineage)
             systems[AFTER], best = search.system.text, search.best_user_prompts
 
         tested = systems | settings.evaluation.compare

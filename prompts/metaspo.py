@@ -1,10 +1,12 @@
 """MetaSPO from Python, without a recipe or a run folder."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import ValidationError
 
 from lmbase.chat.config import ChatModelConfig
@@ -32,6 +34,8 @@ class MetaSPO:
         judge: The model that grades the tasks that have a rubric. Default: the optimizer.
         cache: A file that stores the replies, so that a second run repeats no call. It identifies a function
             only by its name, so rename a function whose replies change.
+        budget: The most that one search may use, as in `{"tokens": 2_000_000}` or `{"cost": 5.0}`. With a `cache`,
+            that includes what the same search used before an interruption.
         seed: Seeds the choice of rows and failures, and a local optimizer's sampling.
         **search: The keys of a recipe's `search` section, such as `rounds`.
     """
@@ -43,6 +47,7 @@ class MetaSPO:
         *,
         judge: Model | None = None,
         cache: str | os.PathLike[str] | None = None,
+        budget: Mapping[str, float] | None = None,
         seed: int = 0,
         **search: Any,
     ) -> None:
@@ -57,7 +62,7 @@ class MetaSPO:
         for key in search.keys() & _RUN_KEYS:
             raise InputError(f"`{key}` is an argument of `MetaSPO.run`, not of `MetaSPO`. Pass it to `run`.")
         self._cache = None if cache is None else Path(cache)
-        self._settings = {"seed": seed, "search": search}
+        self._settings = {"seed": seed, "search": search, "budget": budget}
 
     def run(
         self,
@@ -90,9 +95,18 @@ class MetaSPO:
         if settings.needs_optimizer and "optimizer" not in self._specs:
             raise InputError("No model can write prompts. Pass `optimizer`, or `rounds=0` to only score prompts.")
         experiment = Experiment(source, unseen, settings)
-        roles = ModelRoles(self._specs, experiment.tasks, guided=settings.search.guided)
+        roles = ModelRoles(self._specs, experiment.tasks, guided=settings.search.guided, limit=settings.budget)
         experiment.check(roles)
-        return experiment.run(roles, self._cache, lambda stage, done, total, detail="": None)
+        with roles.budget.recorded_in(self._cache and _ledger_beside(self._cache, settings, experiment, roles)):
+            return experiment.run(roles, self._cache, lambda stage, done, total, detail="": None)
+
+
+def _ledger_beside(cache: Path, settings: PromptSettings, experiment: Experiment, roles: ModelRoles) -> Path:
+    """Searches can share a cache, and each has its own budget."""
+    given = settings.model_dump(exclude={"budget"}, exclude_defaults=True)
+    rows = [[task.name, task.prompts, [own.fingerprint for own in task.parts.values()]] for task in experiment.tasks]
+    search = json.dumps([given, rows, [model.identity for model in roles.models.values()]], sort_keys=True)
+    return cache.with_name(f"{cache.name}.spending-{xxhash.xxh3_64_hexdigest(search.encode())}.jsonl")
 
 
 def _spec(role: str, model: Model) -> ModelSpec:

@@ -3,8 +3,9 @@
 import sqlite3
 from collections.abc import Mapping, Sequence
 
+from lmbase.chat.budget import Budget
 from lmbase.chat.calls import Caller
-from lmbase.chat.config import ChatModelConfig
+from lmbase.chat.config import BudgetConfig, ChatModelConfig
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import ANSWERING, JUDGING, ChatFunction, ChatModel, FunctionModel, Sampling
 from lmbase.errors import InputError
@@ -18,7 +19,7 @@ _WRITING, _GUIDED = Sampling(2048, 1.0), Sampling(64, 0.7)
 class ModelRoles:
     """Roles that name the same model share its weights. If no judge is given, the optimizer judges."""
 
-    def __init__(self, specs: Mapping[str, ModelSpec], tasks: Sequence[Task], *, guided: bool | None) -> None:
+    def __init__(self, specs: Mapping[str, ModelSpec], tasks: Sequence[Task], *, guided: bool | None, limit: BudgetConfig | None = None) -> None:
         self._specs = specs
         self.models: dict[str, ChatModel] = {}
         opened: dict[str, ChatModel] = {}
@@ -36,6 +37,8 @@ class ModelRoles:
             if optimizer is None:
                 raise InputError("A task has a `rubric`, but no model can grade it. Pass `judge` or `optimizer`.")
             self.models["judge"] = optimizer
+        configs = {role: spec if isinstance(spec, ChatModelConfig) else None for role, spec in specs.items()}
+        self.budget = Budget(limit, {RECIPE_KEYS[role]: (self.models[role], configs[role]) for role in specs})
 
     def sampling(self, role: str) -> Sampling:
         default = {"base": ANSWERING, "optimizer": _GUIDED if self.is_guided else _WRITING, "judge": JUDGING}[role]

@@ -8,6 +8,7 @@ The user's own code counts as part of the recipe. The exception is a run that a 
 goes on with the fixed code, and keeps the work that it has finished.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -49,6 +50,7 @@ def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
         stored |= {"code": record.get("code", {})}
     has_more = any(stored["recipe"].get(key) != record["recipe"].get(key) for key in ("trials", "test"))
     has_more |= stored.get("test_rows") != record.get("test_rows")
+    has_more |= _has_higher_budget(run, record["recipe"].get("budget", {}))
     is_done = run.status == "finished" and not has_more
     # A finished run stays finished, even if this command has a different number of processes.
     if is_done and not differences(stored, {**record, "processes": stored["processes"]}):
@@ -68,6 +70,14 @@ def state_of(run: Run | None, record: Mapping[str, Any]) -> State:
             changes,
         )
     return "finished" if is_done else "resumes"
+
+
+def _has_higher_budget(run: Run, budget: Mapping[str, float]) -> bool:
+    """Whether the run's budget cut it short, and one of its limits has been raised or removed."""
+    if run.status != "finished" or "budget" not in run.record["recipe"]:
+        return False
+    spending = run.metrics["spending"]
+    return spending["reached"] and any(budget.get(key, math.inf) > old for key, old in spending["budget"].items())
 
 
 def fixed_code(run: Run, record: Mapping[str, Any]) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import xxhash
 
+from lmbase.chat.budget import BudgetSpent, Meter
 from lmbase.chat.requests import ChatModel, Reply, Request, Sampling, well_formed
 from lmbase.errors import InputError
 
@@ -61,7 +62,8 @@ class Caller:
     """Calls one model through the cache. Each distinct request counts once, even if its reply was cached.
 
     A resumed search therefore reaches its budget at the same point as an uninterrupted one. A reply with a
-    `failure` is remembered only in memory, so the next run asks for it again.
+    `failure` is remembered only in memory, so the next run asks for it again. Under a budget the ledger keeps it,
+    because a replay must not spend what was held back for later.
     """
 
     def __init__(self, model: ChatModel, sampling: Sampling, database: sqlite3.Connection) -> None:
@@ -69,6 +71,10 @@ class Caller:
         self._key = xxhash.xxh3_128_digest(json.dumps([model.identity, sampling], sort_keys=True).encode())
         self._seen: dict[bytes, Reply] = {}
         self.usage = Counter(dict.fromkeys(_USAGE, 0))
+        self.meter: Meter | None = model.meter
+        self._ledger = self.meter.budget.ledger if self.meter and self.meter.budget.limit else None
+        # With a meter: the most input tokens per `Meter.size`, and the most output tokens, of any reply so far.
+        self.densest, self.longest = 0.0, 0
 
     @property
     def failures(self) -> list[str]:
@@ -79,6 +85,9 @@ class Caller:
         self._seen.clear()
 
     def forget(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            if reply := self._seen.get(request.digest):
+                self._keep_unusable(request, reply)
         entries = [(self._key, request.digest) for request in requests]
         self._database.executemany("DELETE FROM replies WHERE model = ? AND request = ?", entries)
 
@@ -95,7 +104,7 @@ class Caller:
                 missing.append(request)
         if missing:
             progress(0, len(missing))
-            for done, (index, reply) in enumerate(self.model.reply(missing, self.sampling), 1):
+            for done, (index, reply) in enumerate(self._replies(missing), 1):
                 self._count(missing[index], reply, from_cache=False)
                 if not reply.failure:
                     self._store(missing[index], reply)
@@ -104,7 +113,28 @@ class Caller:
                 progress(done, len(missing))
         return [self._seen[request.digest] for request in requests]
 
+    def _replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        if not self.meter:
+            yield from self.model.reply(requests, self.sampling)
+            return
+        try:
+            for index, reply in self.meter.replies(requests, self.sampling):
+                if reply.failure:
+                    self._keep_unusable(requests[index], reply)
+                yield index, reply
+        except BudgetSpent:
+            if not self.meter.budget.fails_rows:
+                raise
+            unsent = Reply("", failure=f"`{self.meter.key}` was not asked, as the budget was spent. Raise `budget`")
+            yield from ((at, unsent) for at, request in enumerate(requests) if request.digest not in self._seen)
+
+    def _keep_unusable(self, request: Request, reply: Reply) -> None:
+        if self._ledger and (key := (self._key + request.digest).hex()) not in self._ledger.unusable:
+            self._ledger.write(unusable=key, reply=reply._asdict())
+
     def _load(self, request: Request) -> Reply | None:
+        if self._ledger and (kept := self._ledger.unusable.get((self._key + request.digest).hex())):
+            return kept
         if not (stored := self._database.execute(_LOOKUP, (self._key, request.digest)).fetchone()):
             return None
         reply = Reply(**json.loads(stored[0]), **json.loads(stored[1] or "{}"))
@@ -129,6 +159,10 @@ class Caller:
         if reply.failure:
             self.usage.update(calls=1, failed=1)
             return
+        if self.meter:
+            used = self.meter.usage(request, self.sampling, reply)
+            self.densest = max(self.densest, used.input / self.meter.size(request))
+            self.longest = max(self.longest, used.output)
         is_empty = not reply.spoken
         self.usage.update(
             calls=1,

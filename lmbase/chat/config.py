@@ -21,12 +21,33 @@ _SERVED = (
     "max_tokens_field",
     "send_temperature",
     "extra_body",
+    "price",
 )
 _BODY = {"model": "name", "temperature": "temperature"} | dict.fromkeys(
     ("max_tokens", "max_completion_tokens"), "max_tokens"
 )
 
 _USE_VARIABLE = 'Put it in an environment variable, and write "${NAME}" in its place.'
+
+
+class Price(Section):
+    input: float = Field(ge=0)
+    """The price of a million input tokens, in any currency."""
+    output: float = Field(ge=0)
+    """The price of a million output tokens, which include reasoning tokens."""
+
+
+class BudgetConfig(Section):
+    tokens: int | None = Field(default=None, gt=0)
+    """The most tokens that the run may use: input and output, of all its models together."""
+    cost: float | None = Field(default=None, gt=0)
+    """The most money that the run may spend, in the currency of the prices. Each served model needs a `price`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.tokens is None and self.cost is None:
+            raise SettingError("", "sets no limit. Add `tokens` or `cost`, or remove it.")
+        return self
 
 
 class ChatModelConfig(Section):
@@ -63,6 +84,9 @@ class ChatModelConfig(Section):
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """Extra fields to send with each request, such as `{reasoning_effort: low}`. A value such as `"${NAME}"` is
     read from that environment variable, and is never stored."""
+    price: Annotated[Price | None, MAY_CHANGE] = None
+    """What the server charges per million tokens, as in `{input: 0.15, output: 0.60}`. The run then reports its
+    cost."""
 
     @property
     def variables(self) -> tuple[str, ...]:

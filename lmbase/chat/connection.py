@@ -76,7 +76,8 @@ class Connection:
         except openai.APITimeoutError:
             return Fault(Cause.TIMEOUT, "the request timed out")
         except openai.APIConnectionError as error:
-            return Fault(Cause.CONNECTION, excerpt(redact(str(error.__cause__ or error))))
+            is_unsent = type(error.__cause__).__name__ == "ConnectError"
+            return Fault(Cause.CONNECTION, excerpt(redact(str(error.__cause__ or error))), turned_away=is_unsent)
         except UnicodeEncodeError:
             return Fault(Cause.REQUEST, "the prompt has half a surrogate pair, which UTF-8 cannot encode")
         return read_response(response.status_code, response.headers, response.text, redact, prompt_words)

@@ -34,6 +34,7 @@ class LocalModel:
     """Its weights load at the first request, so a run that finds every reply in the cache never loads them."""
 
     is_local = True
+    meter: Any = None
 
     def __init__(self, source: ModelSource, template: Template | str | None = None) -> None:
         """`template` is another model's `Template`, or a value of `data.chat_template`."""

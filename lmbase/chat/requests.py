@@ -77,6 +77,7 @@ class ChatModel(Protocol):
     revision: str | None  # the commit of a hub model
     fingerprint: str  # of the weights in a folder
     identity: Any  # JSON that changes when the replies would
+    meter: Any  # the `Meter` that a run with prices or a budget gives it, or None
 
     def check(self, requests: Sequence[Request]) -> None:
         """Raises `InputError` if it can tell, without generating, that such requests would fail."""
@@ -92,6 +93,7 @@ class ChatModel(Protocol):
 
 class FunctionModel:
     is_local, fingerprint = False, ""
+    meter: Any = None
     revision: str | None = None
 
     def __init__(self, function: ChatFunction, role: str) -> None:

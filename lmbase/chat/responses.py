@@ -31,6 +31,12 @@ class Fault(NamedTuple):
     cause: Cause
     said: str  # in the server's words, without secrets
     retry_after: float | None = None  # seconds
+    turned_away: bool = False  # whether the server was too busy to begin, or was never reached
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it is safe to assume that the request was not billed."""
+        return self.turned_away or self.cause in (Cause.ACCESS, Cause.ADDRESS, Cause.CREDIT, Cause.RATE_LIMIT)
 
     @property
     def may_pass(self) -> bool:
@@ -122,16 +128,21 @@ def _read_choice(choice: dict[str, Any], usage: Any, redact: Redact) -> Reply | 
     calls = message.get("tool_calls") or filter(None, [message.get("function_call")])
     text = "\n".join(filter(None, [parts["text"], refusal, *map(_tool_call, calls)]))
     reasoning = _parts(message.get("reasoning_content") or message.get("reasoning"))["text"] or parts["thinking"]
-    counts = (
-        usage.get(key) if isinstance(usage, dict) else None for key in ("prompt_tokens", "completion_tokens")
-    )
-    read, written = (count if isinstance(count, int) else None for count in counts)
+    read, written, both = (_count(usage, f"{kind}_tokens") for kind in ("prompt", "completion", "total"))
     # A model may answer with nothing, but then it has generated the token that ends its turn.
     chose_nothing = isinstance(content, str) and ending == "stop" and written != 0
     if not (text.strip() or reasoning or is_truncated or chose_nothing):
         return Fault(Cause.SERVER, f"a reply without content, with {said}")
     text, reasoning = (well_formed(redact(own)) for own in (text, reasoning))
+    if written is not None:  # Some services bill reasoning tokens, but leave them out of `completion_tokens`.
+        thought = _count(usage.get("completion_tokens_details"), "reasoning_tokens") or 0
+        written = max(written + thought * (thought > written), both - read if both and read else 0)
     return Reply(text, is_truncated, read, written, refused=bool(refusal), reasoning=reasoning)
+
+
+def _count(usage: Any, key: str) -> int | None:
+    count = usage.get(key) if isinstance(usage, dict) else None
+    return count if isinstance(count, int) else None
 
 
 def _parts(content: Any) -> dict[str, str]:
@@ -173,7 +184,8 @@ def _read_error(status: int, error: Any, headers: Mapping[str, str], redact: Red
     if isinstance(metadata := fields.get("metadata"), dict) and metadata.get("raw"):  # the provider's own words
         message += f": {redact(str(metadata['raw']))}"
     named = f" {redact(code)}" if code and not code.isdigit() else ""
-    return Fault(_cause(status, whole), excerpt(f"{label}{named}: {message}"), _retry_after(headers, whole))
+    said = excerpt(f"{label}{named}: {message}")
+    return Fault(_cause(status, whole), said, _retry_after(headers, whole), turned_away=status in (503, 529))
 
 
 def _cause(status: int, words: str) -> Cause:

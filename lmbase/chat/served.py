@@ -9,6 +9,7 @@ from itertools import count, islice
 from time import monotonic
 from typing import Any
 
+from lmbase.chat.budget import Meter
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.connection import Connection
 from lmbase.chat.credentials import variable_in
@@ -39,6 +40,7 @@ _ADVICE = {
 class ServedModel:
     is_local, fingerprint = False, ""
     revision: str | None = None
+    meter: Meter | None = None
 
     def __init__(self, config: ChatModelConfig) -> None:
         self._config = config
@@ -67,7 +69,8 @@ class ServedModel:
                 f"The server at {self._config.base_url} cannot be reached ({fault.said}). Start it, or check "
                 "`base_url`."
             )
-        if fault and fault.cause is Cause.ACCESS:
+        # Nothing can be charged before the run starts. Its first request then checks the key.
+        if fault and fault.cause is Cause.ACCESS and not self.meter:
             found = self._send(_GREETING, Sampling(16, 0.0))
             if isinstance(found, Fault) and found.cause is Cause.ACCESS:
                 raise self._error(found)
@@ -154,7 +157,9 @@ class ServedModel:
 
     def _send(self, request: Request, sampling: Sampling) -> Reply | Fault:
         self._pacer.take_turn()
-        if isinstance(found := self._connection.complete(request, sampling), Reply):
+        complete = self._connection.complete
+        found = self.meter.send(request, sampling, complete) if self.meter else complete(request, sampling)
+        if isinstance(found, Reply):
             self._answered = request
         return found
 

@@ -18,7 +18,7 @@ from lmbase.runs.moves import Whereabouts
 from lmbase.runs.ownership import Written, check_own, is_own, sizes_in, written_in
 
 FORMAT_VERSION = 1
-SYSTEM_PROMPT, REPLIES = "system_prompt.txt", "replies.sqlite"
+SYSTEM_PROMPT, REPLIES, SPENDING = "system_prompt.txt", "replies.sqlite", "spending.jsonl"
 LABELS, ENCODER, INDEX = "labels.jsonl", "encoder", "index"
 ROW_RESULTS, REPORT, GENERATIONS = "rows.jsonl", "report.html", "generations.jsonl"
 ALL_NOTES = "data_report.jsonl"  # every dropped and truncated row, if there are too many for `run.json`
@@ -240,6 +240,12 @@ class RunWriter:
             self._claim(name)
         with replacing(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+    def growing_file(self, name: str) -> Path:
+        """The path of a file that the run appends to, and that no later attempt starts again."""
+        self.check_free(name)
+        self._claim(name)
+        return self.path / name
 
     def record(self, **entries: Any) -> None:
         self._record |= entries

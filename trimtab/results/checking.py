@@ -12,6 +12,7 @@ from rich.text import Text
 from lmbase.data.records import in_words
 from lmbase.data.report import feedback_notes
 from lmbase.progress import duration
+from trimtab.results import spending
 from trimtab.terminal import console, inert, row_of, say
 
 _LONGEST_CONTEXT, _NAMED = 700, 3
@@ -164,6 +165,8 @@ def _estimates(estimates: Mapping[str, Any]) -> Iterator[str]:
         yield f"About {duration(stage['seconds'])} for {stage['what']}."
     if calls := estimates.get("calls"):
         yield "Calls, at most: " + ", ".join(f"{count:,} to the {role}" for role, count in calls.items()) + "."
+    if "spending" in estimates:
+        yield from spending.estimated(estimates["spending"])
     if card := estimates.get("this_gpu"):
         yield _on_card(f"This GPU, with {card['free_bytes'] / 2**30:.1f} GB free", card)
     elif memory := estimates.get("memory_bytes"):

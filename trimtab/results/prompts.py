@@ -10,6 +10,7 @@ from rich.text import Text
 from lmbase.progress import duration
 from lmbase.runs import Run
 from prompts.config import BEFORE
+from trimtab.results import spending
 from trimtab.terminal import console, inert, row_of
 
 TITLES = {
@@ -20,6 +21,7 @@ TITLES = {
 _STOPS = {
     "rounds": "ran all its rounds",
     "max_calls": "was limited by `search.max_calls`",
+    "budget": "was stopped by `budget` (raise it and run again to go on)",
     "no_failures": "stopped early, as the model failed on no feedback row (raise `search.rows` to find failures)",
 }
 _REJECTIONS = {"cut_off": "truncated", "slot_lost": "placeholder missing", "slot_added": "placeholder added"}
@@ -39,7 +41,7 @@ def show_prompt_results(run: Run) -> None:
     for verdict in metrics["verdicts"]:
         out.print(inert(verdict), style="bold", soft_wrap=True)
     for sentence in costs(metrics):
-        out.print(sentence, soft_wrap=True)
+        out.print(inert(sentence), soft_wrap=True)
     saved = f"The run took {duration(metrics['seconds'])}. Its prompts, lineage and answers are in {run.path}"
     out.print(inert(saved), soft_wrap=True)
 
@@ -87,3 +89,4 @@ def costs(metrics: dict[str, Any]) -> Iterator[str]:
             f"{role.capitalize()} model: {usage['calls']:,} calls{f' ({detail})' if detail else ''}, "
             f"{usage['prompt_tokens']:,} input tokens and {usage['reply_tokens']:,} output tokens."
         )
+    yield from spending.sentences(metrics)
