@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from lmbase.metrics.thresholds import Measurable
+from lmbase.chat.budget import Budget
 from lmbase.processes import WorkerFunctions
 from lmbase.progress import Progress
 from lmbase.runs import RunWriter
@@ -24,6 +25,7 @@ class Job(Protocol):
     # Otherwise the first process runs the job alone, and may have the others call its `worker_functions`.
     uses_all_processes: bool = False
     worker_functions: WorkerFunctions | None = None
+    budget: Budget | None = None  # The runner keeps its ledger in the run folder, and reports what was spent.
 
     def begin(self) -> None:
         """Makes the last checks and prints notes, before the run folder is written to."""

@@ -12,7 +12,7 @@ from lmbase.metrics.thresholds import Measurable
 from lmbase.pinning import pinned
 from lmbase.progress import Progress
 from lmbase.rewards.functions import code_notes, code_record
-from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SPENDING, SYSTEM_PROMPT, RunWriter
+from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SYSTEM_PROMPT, RunWriter
 from lmbase.tasks import stats
 from lmbase.tasks.grading import Trial
 from lmbase.tasks.results import GRADING_REVISION, scoring_digest
@@ -37,7 +37,7 @@ class PromptJob(Job):
         specs = {r: pinned(as_section(getattr(recipe, key)), earlier.get(key), "name") for r, key in given.items()}
         self._recipe, self._experiment = recipe, experiment
         self._roles = ModelRoles(specs, experiment.tasks, guided=recipe.search.guided, limit=recipe.budget)
-        self._costs = experiment.cost_plan(self._roles)
+        self.budget, self._costs = self._roles.budget, experiment.cost_plan(self._roles)
         models = self._roles.models
         resolved = {key: specs[r].model_copy(update={"revision": models[r].revision}) for r, key in given.items()}
         self.stored_recipe = recipe.model_copy(update=resolved).model_dump(exclude_none=True)
@@ -83,8 +83,7 @@ class PromptJob(Job):
     def run(self, folder: RunWriter, progress: Progress) -> dict[str, Any]:
         experiment, roles = self._experiment, self._roles
         folder.log("started")
-        with roles.budget.recorded_in(folder.growing_file(SPENDING) if roles.budget.meters else None):
-            result = experiment.run(roles, Path(self._recipe.cache or folder.path / REPLIES), progress)
+        result = experiment.run(roles, Path(self._recipe.cache or folder.path / REPLIES), progress)
         paths = {role: model.describe() | roles.sampling(role)._asdict() for role, model in roles.models.items()}
         folder.record(paths=paths | {"guided": roles.is_guided}, basis={"tasks": scoring_digest(experiment.tasks)})
         folder.record(grading=GRADING_REVISION)

@@ -35,6 +35,7 @@ from lmbase.runs import (
     whereabouts,
     writing,
 )
+from lmbase.runs import SPENDING
 from lmbase.runs.moves import Whereabouts, code_files, exists
 from lmbase.runs.ownership import check_checkpoints
 from lmbase.section import Recipe
@@ -136,7 +137,10 @@ def _run_and_explain_oom(job: Job, folder: RunWriter, progress: Progress) -> dic
         on_host=f"{check} Close other programs, or use a smaller model or shorter rows. {resume}",
         on_device=f"{check} If other programs use the GPU, stop them.{sharded} {resume}",
     ):
-        return job.run(folder, progress)
+        if not (job.budget and job.budget.meters):
+            return job.run(folder, progress)
+        with job.budget.recorded_in(folder.growing_file(SPENDING)):
+            return job.run(folder, progress) | job.budget.as_json()
 
 
 def open_folder(job: Job, record: Mapping[str, Any], lock: ExitStack, *, waits: bool = False) -> RunWriter | None:

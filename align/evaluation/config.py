@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, check_is_prompt, check_judge
+from lmbase.chat.config import BudgetConfig, ChatModelConfig, check_is_prompt, check_judge
 from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
 from lmbase.metrics.thresholds import ThresholdSettings
 from lmbase.rewards.config import RewardSetting
@@ -86,6 +86,9 @@ class EvaluateRecipe(ThresholdSettings, Recipe):
     """Tasks to score on their test rows, as in a `prompts` recipe. Default: those of a `prompts` run."""
     task_rows: int | None = Field(default=None, ge=2)
     """How many test rows of each task to use, chosen at random. Default: all."""
+    budget: Annotated[BudgetConfig | None, MAY_CHANGE] = None
+    """The most tokens or money that the run's chat requests may use. A run that needs more stops with an error, and
+    goes on once you raise it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

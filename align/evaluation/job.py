@@ -14,6 +14,7 @@ from align.evaluation.passes import RowEvaluator
 from align.evaluation.resolved import ResolvedEvaluation
 from align.evaluation.rows import EvalRows
 from lmbase import cards
+from lmbase.chat.budget import Budget
 from lmbase.chat.calls import open_replies
 from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.chat.credentials import without_secrets
@@ -75,6 +76,10 @@ class EvaluationJob(Job):
         self._code_notes = list(dict.fromkeys([*(reward.notes if reward else ()), *code_notes(functions)]))
         functions += reward.functions if reward else ()
         self.extra_record = (reward.record if reward else {}) | code_record(functions)
+        chatting = {role: (model.backend, model.config) for role, model in self.models.items()}
+        if isinstance(self.judge, ChatJudge) and resolved.judge:
+            chatting["judge.model"] = self.judge.model, resolved.judge
+        self.budget = Budget(recipe.budget, chatting | (reward.judges if reward else {}))
 
     def _stored_recipe(self, opened: Mapping[str, ChatModel | Judge]) -> dict[str, Any]:
         """With the settings that it inherited from a run, and the Hub commits that were read."""

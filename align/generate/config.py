@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from lmbase.chat.config import ChatModelConfig, as_section, check_is_prompt
+from lmbase.chat.config import BudgetConfig, ChatModelConfig, as_section, check_is_prompt
 from lmbase.data.config import PromptTemplating, RenderingConfig, Source, weights_of
 from lmbase.rewards.config import RewardSetting
 from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError
@@ -70,6 +70,9 @@ class GenerateRecipe(Recipe):
     reward: RewardSetting | None = None
     """What scores each candidate: your own function as `FILE.py:NAME`, a built-in metric, a judge, a classifier,
     or a weighted list of these."""
+    budget: Annotated[BudgetConfig | None, MAY_CHANGE] = None
+    """The most tokens or money that the run's chat requests may use. A run that needs more stops with an error, and
+    goes on once you raise it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -17,6 +17,7 @@ from align.generate.output import GenerationsFile, row_of, rows_in
 from align.generate.prompts import PromptRow, PromptSource
 from align.generate.summary import summarize
 from lmbase import cards
+from lmbase.chat.budget import Budget
 from lmbase.chat.calls import Caller, open_replies
 from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.chat.credentials import without_secrets
@@ -53,6 +54,8 @@ class GenerationJob(Job):
         self.reward = Reward(recipe.reward, earlier) if recipe.reward else None
         self.config = pinned(as_section(recipe.model), earlier.get("model"), "name")
         self.model, renderer = _open(recipe, self.config, data)
+        judges = self.reward.judges if self.reward else {}
+        self.budget = Budget(recipe.budget, {"model": (self.model, self.config)} | judges)
         self.verbatim = bool(renderer and renderer.verbatim)
         self.prompts = PromptSource(data, schema, renderer, recipe.system_prompt)
         self.prompts.scan(self.reward.check if self.reward else None)

@@ -27,7 +27,8 @@ from lmbase.data.config import DataConfig, PromptTemplating
 from lmbase.data.rows import PROMPTS, Row
 from lmbase.metrics.intervals import Floats
 from lmbase.metrics.per_example import by_row, kl_estimate
-from lmbase.rewards.config import RewardSetting
+from lmbase.rewards.config import RewardSetting, parts_of
+from lmbase.chat.config import as_section
 from lmbase.section import Section, SettingError
 
 if TYPE_CHECKING:
@@ -113,6 +114,8 @@ class OnlineRecipe(TrainingRecipe):
                 "is koala, which needs the loss's least value, and that changes with each step's samples. "
                 "Use another optimizer.",
             )
+        if any(part.judge and as_section(part.judge).price for part in parts_of(self.reward)):
+            raise SettingError("reward", "has a `price`, but online training does not count its cost. Remove it.")
         if self.train.eval_kl:
             raise SettingError("train.eval_kl", "has no effect, because the KL is always measured. Remove it.")
         if "max_new_tokens" in self.samples.model_dump(exclude_defaults=True):

@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from lmbase.errors import InputError
 log = logging.getLogger(__name__)
 # The tokens that a server may add: for its chat template, for its instructions on tools, and to end a reply.
 _TEMPLATE_TOKENS, _TOOL_TOKENS, END_TOKENS = 128, 1024, 4
+_UNSENT = ("draw", "stop", "may_fail")  # fields of a `Request`
 # Fields of `extra_body` that override `max_tokens`, multiply it, or are billed at another price.
 _UNBOUNDED = {"best_of", "max_new_tokens", "max_output_tokens", "n_predict", "num_predict", "prediction"}
 _UNBOUNDED |= {"models", "plugins", "search_parameters", "web_search_options"}
@@ -130,9 +132,12 @@ class Meter:
 
     def size(self, request: Request) -> int:
         """An upper bound on the request's input tokens, since a token is at least one byte."""
-        extra = self._config.extra_body
-        text = json.dumps([request.messages, request.opening, extra], ensure_ascii=False)
-        has_tools = bool(extra.get("tools") or extra.get("functions"))
+        if request.tokens:
+            return len(request.tokens)
+        sent = {field.name: getattr(request, field.name) for field in fields(request) if field.name not in _UNSENT}
+        parts = [{name: value for name, value in sent.items() if value}, self._config.extra_body]
+        has_tools = any(part.get("tools") or part.get("functions") for part in parts)
+        text = json.dumps(parts, ensure_ascii=False)
         return len(text.encode(errors="replace")) + _TEMPLATE_TOKENS + _TOOL_TOKENS * has_tools
 
     def bound(self, request: Request, sampling: Sampling) -> TokenCounts:

@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import xxhash
 from pydantic import TypeAdapter, ValidationError
 
-from lmbase.chat.config import as_section
+from lmbase.chat.config import ChatModelConfig, as_section
+from lmbase.chat.requests import ChatModel
 from lmbase.chat.credentials import without_secrets
 from lmbase.errors import InputError
 from lmbase.models.hub import is_classifier, locate_model
@@ -49,6 +50,7 @@ class Reward:
             raise InputError(f"In `reward`, {complaint(error)}") from None
         self.notes: list[str] = []
         self.functions: list[UserFunction] = []
+        self.judges: dict[str, tuple[ChatModel, ChatModelConfig]] = {}  # by a name for messages
         self._models: list[Any] = []
         self._fingerprints: list[str] = []
         before = earlier.get("reward")
@@ -82,6 +84,7 @@ class Reward:
             for earlier in before:
                 config = pinned(config, earlier.get("judge"), "name")
             judge = JudgeReward(config, part.rubric or "")
+            self.judges["reward.judge" + f" {len(self.judges) + 1}" * bool(self.judges)] = judge.model, config
             self._models += [judge.model] * judge.model.is_local
             self._fingerprints.append(judge.model.fingerprint)
             if config.base_url:

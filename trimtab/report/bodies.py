@@ -8,7 +8,6 @@ from attribution.config import NAMES
 from lmbase.data.records import in_words
 from lmbase.data.rows import LABELLED
 from lmbase.metrics.table import METRICS
-from lmbase.chat.budget import money
 from lmbase.progress import duration
 from lmbase.runs import ROW_RESULTS, Run, read_lines
 from trimtab.report import charts, lineage
@@ -197,8 +196,6 @@ def prompts_report(run: Run) -> ReportBody:
         tiles.append(Tile(title, f"{100 * (after or before)['score']:.1f}", note))
     calls = sum(usage["calls"] for usage in metrics["calls"].values())
     tiles.append(Tile("Model calls", f"{calls:,}", f"in {duration(metrics['seconds'])}"))
-    if cost := metrics.get("spending", {}).get("cost"):
-        tiles.append(Tile("Cost", money(cost), f"for {metrics['spending']['tokens']:,} tokens"))
     revisions = lineage.revisions(read_lines(run, "lineage.jsonl"))
     tried = ReportSection("Prompts that were tried", list(prompts.costs(metrics)), revisions=revisions)
     return ReportBody(tiles, metrics["verdicts"], [*sections, tried, _before_and_after(results)])

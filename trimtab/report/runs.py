@@ -9,7 +9,7 @@ from lmbase.runs import ALL_NOTES, Run
 from trimtab.recipe import yaml_text
 from trimtab.report.answers import threshold_section
 from trimtab.report.pages import ReportBody, ReportSection, Tile, page
-from trimtab.results import checking
+from trimtab.results import checking, spending
 from trimtab.tasks import all_tasks
 
 _MOST_ENTRIES = 500
@@ -28,6 +28,7 @@ def report_of(run: Run) -> str:
     sections = [
         threshold_section(outcomes),
         *body.sections,
+        ReportSection("Cost", listings={"": spent} if (spent := "\n".join(spending.sentences(run.metrics))) else {}),
         *([_failed_rows(failed)] if (failed := run.metrics.get("failed_rows")) else []),
         *[_data_report(record["data"])] * bool(record["data"]),
         ReportSection("Settings", listings=listings),

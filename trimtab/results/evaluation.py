@@ -12,6 +12,7 @@ from lmbase.metrics.intervals import ExampleResult, standing, too_few_for_auc
 from lmbase.metrics.table import METRICS
 from lmbase.progress import duration
 from lmbase.runs import ROW_RESULTS, Run, read_lines
+from trimtab.results import spending
 from trimtab.terminal import console, inert, row_of
 
 # A judge that gives the same verdict in both orders less often than this is little better than a coin.
@@ -49,6 +50,8 @@ def show_evaluation_results(run: Run) -> None:
     out.print(metrics_table(metrics))
     for sentence in verdicts(metrics, read_lines(run, ROW_RESULTS)):
         out.print(inert(sentence), style="bold", soft_wrap=True)
+    for sentence in spending.sentences(metrics):
+        out.print(inert(sentence), soft_wrap=True)
     out.print(f"It took {duration(metrics['seconds'])}.")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from lmbase.runs import GENERATIONS, Run
+from trimtab.results import spending
 from trimtab.terminal import console, row_of, say
 
 _DESCRIPTIVE = {
@@ -21,6 +22,8 @@ def show_generation_results(run: Run) -> None:
     console().print(metrics_table(run))
     for warning in run.metrics.get("warnings", ()):
         say(f"Warning: {warning}", "yellow")
+    for sentence in spending.sentences(run.metrics):
+        say(sentence)
     say(
         "Wrote {rows:,} rows with {candidates:,} candidates to ".format(**run.metrics["counts"])
         + str(run.path / GENERATIONS)

@@ -40,7 +40,7 @@ def show_prompt_results(run: Run) -> None:
         out.print(Panel(Text(inert(run.system_prompt)), title="The new system prompt", title_align="left"))
     for verdict in metrics["verdicts"]:
         out.print(inert(verdict), style="bold", soft_wrap=True)
-    for sentence in costs(metrics):
+    for sentence in (*costs(metrics), *spending.sentences(metrics)):
         out.print(inert(sentence), soft_wrap=True)
     saved = f"The run took {duration(metrics['seconds'])}. Its prompts, lineage and answers are in {run.path}"
     out.print(inert(saved), soft_wrap=True)
@@ -89,4 +89,3 @@ def costs(metrics: dict[str, Any]) -> Iterator[str]:
             f"{role.capitalize()} model: {usage['calls']:,} calls{f' ({detail})' if detail else ''}, "
             f"{usage['prompt_tokens']:,} input tokens and {usage['reply_tokens']:,} output tokens."
         )
-    yield from spending.sentences(metrics)
