@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from lmbase.metrics.thresholds import Measurable
 from lmbase.chat.budget import Budget
+from lmbase.metrics.thresholds import Measurable
 from lmbase.processes import WorkerFunctions
 from lmbase.progress import Progress
 from lmbase.runs import RunWriter

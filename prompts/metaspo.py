@@ -104,7 +104,9 @@ class MetaSPO:
 def _ledger_beside(cache: Path, settings: PromptSettings, experiment: Experiment, roles: ModelRoles) -> Path:
     """Searches can share a cache, and each has its own budget."""
     given = settings.model_dump(exclude={"budget"}, exclude_defaults=True)
-    rows = [[task.name, task.prompts, [own.fingerprint for own in task.parts.values()]] for task in experiment.tasks]
+    rows = [
+        [task.name, task.prompts, [own.fingerprint for own in task.parts.values()]] for task in experiment.tasks
+    ]
     search = json.dumps([given, rows, [model.identity for model in roles.models.values()]], sort_keys=True)
     return cache.with_name(f"{cache.name}.spending-{xxhash.xxh3_64_hexdigest(search.encode())}.jsonl")
 

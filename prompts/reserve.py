@@ -46,7 +46,9 @@ class Rate(NamedTuple):
 class CostPlan:
     """The requests of an experiment's tests, and what they can cost. Creating one refuses too small a budget."""
 
-    def __init__(self, source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings, roles: ModelRoles):
+    def __init__(
+        self, source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings, roles: ModelRoles
+    ):
         self.source, self.unseen, self.settings, self.budget = source, unseen, settings, roles.budget
         self.meters: dict[str, Meter] = {role: own.meter for role, own in roles.models.items() if own.meter}
         self.worst = {role: Rate(1.0, roles.sampling(role).max_tokens + END_TOKENS) for role in roles.models}
@@ -213,12 +215,17 @@ class ReservingGrader(Grader):
             work = [own._replace(calls=own.calls * tries) if own.role == "judge" else own for own in work]
         seen = {role: Rate(own.densest, own.longest) for role, own in self._callers.items() if own.densest}
         needed = total([plan.amount(work, plan.worst | seen), plan.spare(work)])
-        lost = [own._replace(calls=2 * own.calls * _lost_share(plan.meters[own.role])) for own in work if own.calls]
+        lost = [
+            own._replace(calls=2 * own.calls * _lost_share(plan.meters[own.role])) for own in work if own.calls
+        ]
         budget.reserve = total([needed, plan.amount(lost, plan.worst)])
         self._checks += 1
         # A replay has less left than the search had at this point, so it goes by the answer of that time.
         key = f"{self._checks} {needed.tokens}"
-        if any(new > old for new, old in zip(needed, self._needed, strict=True)) and key not in budget.ledger.approved:
+        if (
+            any(new > old for new, old in zip(needed, self._needed, strict=True))
+            and key not in budget.ledger.approved
+        ):
             if not budget.fits(Amount()):
                 raise budget.stop()
             budget.ledger.write(approved=key)

@@ -19,7 +19,14 @@ _WRITING, _GUIDED = Sampling(2048, 1.0), Sampling(64, 0.7)
 class ModelRoles:
     """Roles that name the same model share its weights. If no judge is given, the optimizer judges."""
 
-    def __init__(self, specs: Mapping[str, ModelSpec], tasks: Sequence[Task], *, guided: bool | None, limit: BudgetConfig | None = None) -> None:
+    def __init__(
+        self,
+        specs: Mapping[str, ModelSpec],
+        tasks: Sequence[Task],
+        *,
+        guided: bool | None,
+        limit: BudgetConfig | None = None,
+    ) -> None:
         self._specs = specs
         self.models: dict[str, ChatModel] = {}
         opened: dict[str, ChatModel] = {}

@@ -26,6 +26,7 @@ from lmbase.progress import Progress
 from lmbase.runs import (
     RECIPE,
     REPORT,
+    SPENDING,
     NullWriter,
     Run,
     RunWriter,
@@ -35,7 +36,6 @@ from lmbase.runs import (
     whereabouts,
     writing,
 )
-from lmbase.runs import SPENDING
 from lmbase.runs.moves import Whereabouts, code_files, exists
 from lmbase.runs.ownership import check_checkpoints
 from lmbase.section import Recipe

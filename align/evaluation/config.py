@@ -87,8 +87,8 @@ class EvaluateRecipe(ThresholdSettings, Recipe):
     task_rows: int | None = Field(default=None, ge=2)
     """How many test rows of each task to use, chosen at random. Default: all."""
     budget: Annotated[BudgetConfig | None, MAY_CHANGE] = None
-    """The most tokens or money that the run's chat requests may use. A run that needs more stops with an error, and
-    goes on once you raise it."""
+    """The most tokens or money that the run's chat requests may use. A run that needs more stops with an error,
+    and goes on once you raise it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

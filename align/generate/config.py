@@ -71,8 +71,8 @@ class GenerateRecipe(Recipe):
     """What scores each candidate: your own function as `FILE.py:NAME`, a built-in metric, a judge, a classifier,
     or a weighted list of these."""
     budget: Annotated[BudgetConfig | None, MAY_CHANGE] = None
-    """The most tokens or money that the run's chat requests may use. A run that needs more stops with an error, and
-    goes on once you raise it."""
+    """The most tokens or money that the run's chat requests may use. A run that needs more stops with an error,
+    and goes on once you raise it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,12 +23,12 @@ from align.objectives.base import Logps, Losses, Objective
 from align.objectives.divergences import DIVERGENCES
 from align.objectives.groups import Group
 from align.objectives.rankings import is_near_tie, pair_labels, temperature_for
+from lmbase.chat.config import as_section
 from lmbase.data.config import DataConfig, PromptTemplating
 from lmbase.data.rows import PROMPTS, Row
 from lmbase.metrics.intervals import Floats
 from lmbase.metrics.per_example import by_row, kl_estimate
 from lmbase.rewards.config import RewardSetting, parts_of
-from lmbase.chat.config import as_section
 from lmbase.section import Section, SettingError
 
 if TYPE_CHECKING:

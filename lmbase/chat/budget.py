@@ -1,8 +1,8 @@
 """A run's budget in tokens or money, and the meters that charge each model's requests to it.
 
 A request is sent only if its upper bound fits in what is left. It is charged that bound first, and its real usage
-once that is known. Requests are admitted in order, so without faults the first one that does not fit is the same at
-any concurrency.
+once that is known. Requests are admitted in order, so without faults the first one that does not fit is the same
+at any concurrency.
 """
 
 import json
@@ -199,7 +199,12 @@ class Meter:
         own, config = self.totals, self._config
         cost = self.amount(TokenCounts(own["input"], own["output"])).cost
         counts = {f"{kind}_tokens": own[kind] for kind in ("input", "output", "assumed")}
-        return {"name": config.name, "requests": own["requests"], **counts, "cost": cost if self.has_price else None}
+        return {
+            "name": config.name,
+            "requests": own["requests"],
+            **counts,
+            "cost": cost if self.has_price else None,
+        }
 
     def _fitting(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Request]:
         needed = Amount()
@@ -222,8 +227,8 @@ class Meter:
         if self.budget.limit and (hidden := used.input - self.size(request)) > self._hidden:
             if not self._hidden:
                 log.warning(
-                    f"{self._config.name} counted {used.input:,} input tokens for a shorter request, so its server "
-                    "adds a prompt of its own. The budget allows for that from now on."
+                    f"{self._config.name} counted {used.input:,} input tokens for a shorter request, so its "
+                    "server adds a prompt of its own. The budget allows for that from now on."
                 )
             self._hidden = hidden + _TEMPLATE_TOKENS
 
@@ -247,8 +252,8 @@ def money(cost: float) -> str:
 def _check_model(limit: BudgetConfig, key: str, config: ChatModelConfig | None) -> None:
     if config is None:
         raise InputError(
-            f"A budget cannot count the tokens of `{key}`, which is a function. Name a local or a served model, or "
-            "limit the search with `max_calls`."
+            f"A budget cannot count the tokens of `{key}`, which is a function. Name a local or a served model, "
+            "or limit the search with `max_calls`."
         )
     if limit.cost and config.base_url and not config.price:
         raise InputError(

@@ -125,7 +125,9 @@ class Caller:
         except BudgetSpent:
             if not self.meter.budget.fails_rows:
                 raise
-            unsent = Reply("", failure=f"`{self.meter.key}` was not asked, as the budget was spent. Raise `budget`")
+            unsent = Reply(
+                "", failure=f"`{self.meter.key}` was not asked, as the budget was spent. Raise `budget`"
+            )
             yield from ((at, unsent) for at, request in enumerate(requests) if request.digest not in self._seen)
 
     def _keep_unusable(self, request: Request, reply: Reply) -> None:

@@ -10,8 +10,8 @@ import xxhash
 from pydantic import TypeAdapter, ValidationError
 
 from lmbase.chat.config import ChatModelConfig, as_section
-from lmbase.chat.requests import ChatModel
 from lmbase.chat.credentials import without_secrets
+from lmbase.chat.requests import ChatModel
 from lmbase.errors import InputError
 from lmbase.models.hub import is_classifier, locate_model
 from lmbase.pinning import pinned

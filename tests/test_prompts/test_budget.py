@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import shutil
 import subprocess
 import sys
 import threading
@@ -147,7 +146,9 @@ def test_no_mix_of_faults_and_interruptions_exceeds_the_budget_or_costs_the_fina
     assert not [row for row in metrics.get("failed_rows", ()) if "budget" in row["reason"]]
 
 
-def test_a_search_uses_most_of_its_budget_and_ends_the_same_at_any_concurrency_or_when_resumed(server, monkeypatch):
+def test_a_search_uses_most_of_its_budget_and_ends_the_same_at_any_concurrency_or_when_resumed(
+    server, monkeypatch
+):
     service = Service(server)
     service.blocked = "Row 3 of"  # Its failures are billed, and are not cached.
     unbroken = trimtab.run(service.recipe("one", 1, budget={"tokens": 25_000}))
@@ -169,7 +170,9 @@ def test_a_replay_from_the_final_test_pays_for_nothing_twice_and_picks_the_same_
     service = Service(server)
     service.blocked = "Row 3 of"
     recipe = service.recipe(budget={"tokens": 60_000}, judge_model=service.model("judge"))
-    recipe["tasks"]["source"] = [task("a", rubric="Is it right?")]  # The judge's replies on one row are unreadable.
+    recipe["tasks"]["source"] = [
+        task("a", rubric="Is it right?")
+    ]  # The judge's replies on one row are unreadable.
     first = trimtab.run(recipe)
     before, bill = outcome(first), service.bill()
     (first.path / "run.json").write_text(json.dumps(first.record | {"status": "running"}))

@@ -28,7 +28,9 @@ def report_of(run: Run) -> str:
     sections = [
         threshold_section(outcomes),
         *body.sections,
-        ReportSection("Cost", listings={"": spent} if (spent := "\n".join(spending.sentences(run.metrics))) else {}),
+        ReportSection(
+            "Cost", listings={"": spent} if (spent := "\n".join(spending.sentences(run.metrics))) else {}
+        ),
         *([_failed_rows(failed)] if (failed := run.metrics.get("failed_rows")) else []),
         *[_data_report(record["data"])] * bool(record["data"]),
         ReportSection("Settings", listings=listings),
