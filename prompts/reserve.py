@@ -1,14 +1,14 @@
 """Holding back enough of a budget for the final test, so that a search which runs out still ends with scores.
 
-The starting prompts are tested before the search, which shows what a test row costs. The reserve is the rest of the
-test under the longest prompts that have been tried, if every reply is as long as the longest so far. A batch of
-trials that makes the reserve too large ends the search before it sees their scores, so none of them can win.
+The starting prompts are tested before the search, which shows what a test row costs. The reserve is the rest of
+the test under the longest prompts that have been tried, if every reply is as long as the longest so far. A batch
+of trials that makes the reserve too large ends the search before it sees their scores, so none of them can win.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import ROUND_CEILING, Context
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from lmbase.chat.budget import END_TOKENS, Amount, BudgetSpent, Meter, TokenCounts, total
 from lmbase.chat.calls import Caller
@@ -22,6 +22,9 @@ from prompts.config import MAX_GROWTH, PromptSettings
 from prompts.roles import ModelRoles
 from prompts.splits import Split
 from prompts.strategies.metaspo import adaptation_cost
+
+if TYPE_CHECKING:
+    from lmbase.chat.local import LocalModel
 
 # In bytes: the fixed wording of a request to the judge, and of one to the optimizer.
 _JUDGE_WORDING, _OPTIMIZER_WORDING = 500, 2000
@@ -52,6 +55,7 @@ class CostPlan:
         self.source, self.unseen, self.settings, self.budget = source, unseen, settings, roles.budget
         self.meters: dict[str, Meter] = {role: own.meter for role, own in roles.models.items() if own.meter}
         self.worst = {role: Rate(1.0, roles.sampling(role).max_tokens + END_TOKENS) for role in roles.models}
+        self.tested = list(roles.tested)
         self._systems = [settings.system_prompt, *settings.evaluation.compare.values()]
         self._sizes: dict[Split, tuple[float, float, int]] = {}
         self._longest: dict[Task, tuple[Case, int]] = {}
@@ -89,8 +93,10 @@ class CostPlan:
             for text in self._systems[1:]:
                 growth = self.growth(Trial(split.task, text, split.task.prompts[0], []))
                 yield from self._answering(split, induced * rows, growth + MAX_GROWTH)
-            yield from self._answering(split, systems * (induced + rounds) * rows, longer + MAX_GROWTH)
-            yield from self._answering(split, systems * calls, longer + MAX_GROWTH, is_test=False)
+            yield from self._answering(split, systems * induced * rows, longer + MAX_GROWTH)
+            yield from self._answering(
+                split, systems * (calls + rounds * rows), longer + MAX_GROWTH, is_test=False
+            )
             rewrites = (systems * candidates + induced) * (1 + search.retries)
             yield self._writing(systems * candidates + rewrites, self._sizes[split][2], longer)
 
@@ -115,6 +121,7 @@ class CostPlan:
     def estimates(self, planned: PlannedCalls) -> dict[str, Any]:
         """For `trimtab check`: all the planned calls, with the starting prompts and the longest replies."""
         calls = {"base": planned.search + planned.evaluation, "judge": planned.judge}
+        calls |= {role: planned.other_models // (len(self.tested) - 1) for role in self.tested[1:]}
         rows = [own for split in self._sizes for own in self._answering(split, len(split.test), 0)]
         counts = {role: sum(own.calls for own in rows if own.role == role) for role in calls}
         work = [own._replace(calls=own.calls * calls[own.role] / counts[own.role]) for own in rows]
@@ -149,11 +156,14 @@ class CostPlan:
         return Amount(*map(max, zip(Amount(), *single, strict=True))) if single else Amount()
 
     def _answering(self, split: Split, calls: int, growth: int, *, is_test: bool = True) -> Iterator[Workload]:
-        size, task = self._sizes[split][is_test], split.task
-        yield Workload("base", calls, size + growth)
-        if task.rubric:
-            targets = _mean([_bytes(case.targets[0]) for case in split.train + split.test if case.targets])
-            yield Workload("judge", calls, size + targets + _bytes(task.rubric) + _JUDGE_WORDING, {"base": 1})
+        """Every tested model answers for a test, and only the base model for a search."""
+        train, test, _ = self._sizes[split]
+        size, rubric = test if is_test else max(train, test), split.task.rubric
+        for role in self.tested if is_test else ["base"]:
+            yield Workload(role, calls, size + growth)
+            if rubric:
+                targets = _mean([_bytes(case.targets[0]) for case in split.test if case.targets])
+                yield Workload("judge", calls, size + targets + _bytes(rubric) + _JUDGE_WORDING, {role: 1})
 
     def _writing(self, calls: int, longest: int, growth: int) -> Workload:
         """The optimizer sees a few rows with their replies and targets, or its own analysis."""
@@ -170,12 +180,18 @@ class ReservingGrader(Grader):
     def __init__(self, callers: Mapping[str, Caller], progress: Progress, plan: CostPlan) -> None:
         super().__init__(callers["base"], callers.get("judge"), progress)
         self._callers, self._plan, self._budget = callers, plan, plan.budget
+        self._graders: Sequence[Grader] = [self]
         self._system: int | None = None
         self._user: dict[Task, int] = {}
         self._needed, self._checks, self._is_searching = Amount(), 0, False
 
-    def test_baseline(self) -> None:
-        self.grade(self._plan.baseline(), "Testing the starting prompts")
+    def test_baseline(self, graders: Sequence[Grader]) -> None:
+        """`graders` has one for each tested model, beginning with this one."""
+        self._graders = graders
+        for grader in reversed(graders):
+            grader.grade(self._plan.baseline(), "Testing the starting prompts")
+            if grader is not self and grader.base.model.is_local:  # The next model needs the memory.
+                cast("LocalModel", grader.base.model).unload()
         self._budget.fails_rows = True  # From here on, some scores are better than none.
 
     def search(self, run: Callable[[], str]) -> str:
@@ -210,15 +226,22 @@ class ReservingGrader(Grader):
         plan, budget = self._plan, self._budget
         work = list(plan.after_search(self._system, self._user))
         if judge := self._callers.get("judge"):
-            judged = sum(bool(task.rubric and grade.answer) for task, grade in self.grades())
+            judged = sum(
+                bool(task.rubric and grade.answer) for own in self._graders for task, grade in own.grades()
+            )
             tries = max(judge.usage["calls"] / max(judged, 1), 1)
             work = [own._replace(calls=own.calls * tries) if own.role == "judge" else own for own in work]
         seen = {role: Rate(own.densest, own.longest) for role, own in self._callers.items() if own.densest}
-        needed = total([plan.amount(work, plan.worst | seen), plan.spare(work)])
+        rates = plan.worst | seen
+        for role in plan.tested[1:]:  # A new prompt that makes the base model write more may do so for the others.
+            reply = min(max(rates[role].reply, rates["base"].reply), plan.worst[role].reply)
+            rates[role] = rates[role]._replace(reply=reply)
+        needed = total([plan.amount(work, rates), plan.spare(work)])
         lost = [
             own._replace(calls=2 * own.calls * _lost_share(plan.meters[own.role])) for own in work if own.calls
         ]
-        budget.reserve = total([needed, plan.amount(lost, plan.worst)])
+        # Once the estimate has proved too low, a raised budget goes to the test first.
+        budget.reserve = total([needed, plan.amount(lost + work * budget.ledger.fell_short, plan.worst)])
         self._checks += 1
         # A replay has less left than the search had at this point, so it goes by the answer of that time.
         key = f"{self._checks} {needed.tokens}"

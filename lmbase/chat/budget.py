@@ -125,7 +125,7 @@ class Meter:
 
     def __init__(self, budget: Budget, key: str, model: ChatModel, config: ChatModelConfig) -> None:
         self.budget, self.key, self._model, self._config = budget, key, model, config
-        self.account = f"{key}: {config.name}"
+        self.name, self.account = config.name, f"{key}: {config.name}"
         self.has_price = bool(config.price) or model.is_local  # A local model is free.
         self._hidden = 0  # how many more input tokens than their bound the server has ever counted
         self._overrun = ""  # how the server went past `max_tokens`, if it has
@@ -196,11 +196,11 @@ class Meter:
                     self._settle(request, sampling, bound, found)
 
     def as_json(self) -> dict[str, Any]:
-        own, config = self.totals, self._config
+        own = self.totals
         cost = self.amount(TokenCounts(own["input"], own["output"])).cost
         counts = {f"{kind}_tokens": own[kind] for kind in ("input", "output", "assumed")}
         return {
-            "name": config.name,
+            "name": self.name,
             "requests": own["requests"],
             **counts,
             "cost": cost if self.has_price else None,
@@ -227,7 +227,7 @@ class Meter:
         if self.budget.limit and (hidden := used.input - self.size(request)) > self._hidden:
             if not self._hidden:
                 log.warning(
-                    f"{self._config.name} counted {used.input:,} input tokens for a shorter request, so its "
+                    f"{self.name} counted {used.input:,} input tokens for a shorter request, so its "
                     "server adds a prompt of its own. The budget allows for that from now on."
                 )
             self._hidden = hidden + _TEMPLATE_TOKENS
@@ -235,7 +235,7 @@ class Meter:
     def _require_bounded(self) -> None:
         if self._overrun:
             raise InputError(
-                f"{self._config.name} counted {self._overrun}, so the budget cannot be kept. Set "
+                f"{self.name} counted {self._overrun}, so the budget cannot be kept. Set "
                 f"`{self.key}.max_tokens_field` to the field that this server obeys, or remove `budget`."
             )
 

@@ -1,7 +1,7 @@
 """`spending.jsonl`, the record of what a run has spent. It only grows, so it survives any interruption.
 
-A line with `add` changes one model's totals. A request adds its upper bound before it is sent, and a correction once
-its usage is known. So the sum is never too low, wherever the process is killed.
+A line with `add` changes one model's totals. A request adds its upper bound before it is sent, and a correction
+once its usage is known. So the sum is never too low, wherever the process is killed.
 """
 
 import json
@@ -24,6 +24,7 @@ class Ledger:
         self.totals: defaultdict[str, Counter[str]] = defaultdict(Counter)  # by model
         self.unusable: dict[str, Reply] = {}  # the replies that the cache does not keep, by model and request
         self.approved: set[str] = set()  # the reserves for the final test that were found to fit
+        self.fell_short = False  # whether the final test has ever lost rows to the budget
         if path is not None:
             self._read(path)
 
@@ -42,6 +43,8 @@ class Ledger:
             self.unusable[entry["unusable"]] = Reply(**entry["reply"])
         elif "approved" in entry:
             self.approved.add(entry["approved"])
+        elif "fell_short" in entry:
+            self.fell_short = True
         elif entry["ask_again"]:
             self.unusable.clear()
 
@@ -56,8 +59,8 @@ class Ledger:
                         self._apply(entry)
                 except (ValueError, KeyError, TypeError) as error:
                     raise InputError(
-                        f"Line {number} of {path} is damaged ({first_line(error)}), so it is not known what the run "
-                        "has spent. Move the file away to count from zero again."
+                        f"Line {number} of {path} is damaged ({first_line(error)}), so it is not known what the "
+                        "run has spent. Move the file away to count from zero again."
                     ) from error
                 if is_newer:
                     raise InputError(f"{path} was written by a newer Trimtab. Upgrade to open it.")

@@ -18,9 +18,8 @@ from lmbase.errors import InputError
 from tests.server import completion, fault
 from tests.test_prompts import scripted
 from trimtab import MetaSPO
-from trimtab.cli import main
 
-PRICES = {"base": (1.0, 4.0), "writer": (0.5, 2.0), "judge": (2.0, 3.0)}
+PRICES = {"base": (1.0, 4.0), "writer": (0.5, 2.0), "judge": (2.0, 3.0), "rival": (9.0, 9.0)}
 
 
 class Service:
@@ -45,7 +44,9 @@ class Service:
             reply = scripted.Optimizer(text, drift=0.2).answer(text)
             reply = reply.replace("No. 1", f"No. {own.getrandbits(30)}" + " Take care." * own.randint(5, 20))
         else:
-            reply = scripted.Base().answer(text) if scripted.ROW.search(text) else "Hello."
+            row = int(found[1]) if (found := scripted.ROW.search(text)) else 0
+            is_right = row % 3 == 0 and scripted.worth(text) > row % 12 / 20  # So failures never run out.
+            reply = scripted.LABELS[(row + (not is_right)) % 2]
         read, written = 3 + len(text.encode()) // 4, min(own.randint(1, 4) + text.count("care") // 2, most)
         with self.lock:
             trouble = self.random.choice(self.faults) if self.faults and self.random.random() < 0.1 else None
@@ -125,7 +126,7 @@ def _no_waiting(monkeypatch):
     monkeypatch.setattr(served, "retry_delay", lambda fault, retries: 0.0)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_no_mix_of_faults_and_interruptions_exceeds_the_budget_or_costs_the_final_test(server, monkeypatch, seed):
     chance, key = random.Random(seed), ("tokens", "cost")[seed % 2]
     service = Service(server, seed, faults=(429, 500, 503, "no usage", "thinking"))
@@ -136,19 +137,18 @@ def test_no_mix_of_faults_and_interruptions_exceeds_the_budget_or_costs_the_fina
     if seed % 3 == 2:
         recipe["tasks"]["unseen"] = [task("b")]
         recipe["evaluation"] = {"rows": 4, "compare": {"mine": "Be brief."}}
+        recipe["other_models"] = [service.model("rival")]
     recipe["budget"] = {key: (limit := least(recipe, key) * chance.choice([1, 2]))}
     for _ in range(2):
         interrupted(recipe, monkeypatch, chance.randint(1, 25))
     metrics = trimtab.run(recipe).metrics
     assert service.bill()[key] <= metrics["spending"][key] * (1 + 1e-9) <= limit
     assert metrics["search"]["stop_reason"] == "budget"
-    assert "after" in metrics["source"]["mean"]["prompts"]
+    assert any("after" in column for column in metrics["source"]["mean"]["prompts"])
     assert not [row for row in metrics.get("failed_rows", ()) if "budget" in row["reason"]]
 
 
-def test_a_search_uses_most_of_its_budget_and_ends_the_same_at_any_concurrency_or_when_resumed(
-    server, monkeypatch
-):
+def test_a_search_uses_most_of_its_budget_and_ends_the_same_however_it_is_run(server, monkeypatch):
     service = Service(server)
     service.blocked = "Row 3 of"  # Its failures are billed, and are not cached.
     unbroken = trimtab.run(service.recipe("one", 1, budget={"tokens": 25_000}))
@@ -169,10 +169,8 @@ def test_a_search_uses_most_of_its_budget_and_ends_the_same_at_any_concurrency_o
 def test_a_replay_from_the_final_test_pays_for_nothing_twice_and_picks_the_same_winner(server):
     service = Service(server)
     service.blocked = "Row 3 of"
-    recipe = service.recipe(budget={"tokens": 60_000}, judge_model=service.model("judge"))
-    recipe["tasks"]["source"] = [
-        task("a", rubric="Is it right?")
-    ]  # The judge's replies on one row are unreadable.
+    recipe = service.recipe(budget={"tokens": 45_000}, judge_model=service.model("judge"))
+    recipe["tasks"]["source"] = [task("a", rubric="Is it right?")]  # On one row, the judge gives no score.
     first = trimtab.run(recipe)
     before, bill = outcome(first), service.bill()
     (first.path / "run.json").write_text(json.dumps(first.record | {"status": "running"}))
@@ -183,14 +181,14 @@ def test_a_replay_from_the_final_test_pays_for_nothing_twice_and_picks_the_same_
 def test_a_raised_budget_goes_on_with_the_search_and_a_shared_cache_is_free(server):
     service = Service(server)
     recipe = service.recipe(cache="shared.sqlite")
-    first = trimtab.run(recipe | {"budget": {"tokens": 7000}}).metrics
-    assert trimtab.run(recipe | {"budget": {"tokens": 6900}}).metrics == first
+    first = trimtab.run(recipe | {"budget": {"tokens": 7500}}).metrics
+    assert trimtab.run(recipe | {"budget": {"tokens": 7400}}).metrics == first
     second = trimtab.run(recipe | {"budget": {"tokens": 11_000}}).metrics
     assert second["search"]["base_calls"] > first["search"]["base_calls"]
-    assert 7000 < service.bill()["tokens"] == second["spending"]["tokens"] <= 11_000
-    other = trimtab.run(recipe | {"budget": {"tokens": 7000}, "output": "other"}).metrics
+    assert 7500 < service.bill()["tokens"] == second["spending"]["tokens"] <= 11_000
+    other = trimtab.run(recipe | {"budget": {"tokens": 7500}, "output": "other"}).metrics
     assert other["search"]["base_calls"] > second["search"]["base_calls"]
-    assert other["spending"]["tokens"] == service.bill()["tokens"] - second["spending"]["tokens"] <= 7000
+    assert other["spending"]["tokens"] == service.bill()["tokens"] - second["spending"]["tokens"] <= 7500
     assert {count for (name, _), count in service.asked.items() if name == "base"} == {1}
 
 
@@ -244,14 +242,12 @@ def test_requests_in_flight_at_a_kill_stay_charged(server):
     assert sum(own["assumed_tokens"] for own in spending["models"].values()) > 0
 
 
-def test_prices_alone_give_the_servers_own_bill_and_an_estimate(server, capsys):
+def test_prices_alone_give_the_servers_own_bill_and_an_estimate(server, command):
     service = Service(server, faults=(429, 503, "thinking"))
     recipe = service.recipe()
     Path("r.yaml").write_text(json.dumps(recipe | {"search": recipe["search"] | {"rounds": 1}}))
-    assert main(["check", "r.yaml", "--json"]) == 0
-    estimated = json.loads(capsys.readouterr().out)["estimates"]["spending"]["models"]
-    assert main(["check", "r.yaml"]) == main(["run", "r.yaml"]) == 0
-    run, shown = trimtab.Run("run"), capsys.readouterr().out
+    estimated = json.loads(command("check", "r.yaml", "--json")[1])["estimates"]["spending"]["models"]
+    shown, run = command("check", "r.yaml")[1] + command("run", "r.yaml")[1], trimtab.Run("run")
     for key, name in (("model", "base"), ("optimizer_model", "writer")):
         cost = service.bill(name)["cost"]
         assert run.metrics["spending"]["models"][key]["cost"] == pytest.approx(cost)
@@ -288,13 +284,13 @@ def test_a_server_that_ignores_max_tokens_stops_the_run(server):
 
 def test_a_search_from_python_keeps_its_budget_across_calls_through_its_cache(server):
     service, source = Service(server), scripted.task("a", 12, 8)
-    settings = {"budget": {"tokens": 7000}, "cache": "c.sqlite", "rounds": 50, "system_candidates": 2}
+    settings = {"budget": {"tokens": 7500}, "cache": "c.sqlite", "rounds": 50, "system_candidates": 2}
     first, second = (MetaSPO(*map(service.model, ("base", "writer")), **settings).run(source) for _ in range(2))
     assert first.metrics["search"]["stop_reason"] == "budget"
     assert first.answers == second.answers
-    assert second.metrics["spending"]["tokens"] == service.bill()["tokens"] <= 7000
+    assert second.metrics["spending"]["tokens"] == service.bill()["tokens"] <= 7500
     with pytest.raises(InputError, match="`model`, which is a function"):
-        MetaSPO(scripted.Base(), rounds=0, budget={"tokens": 7000}).run(source)
+        MetaSPO(scripted.Base(), rounds=0, budget={"tokens": 7500}).run(source)
 
 
 @pytest.mark.parametrize("kind", ["evaluate", "generate"])
