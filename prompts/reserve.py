@@ -58,12 +58,15 @@ class CostPlan:
         self.tested = list(roles.tested)
         self._systems = [settings.system_prompt, *settings.evaluation.compare.values()]
         self._sizes: dict[Split, tuple[float, float, int]] = {}
+        self._judged: dict[Split, tuple[float, float]] = {}  # the share of rows, and the size of their rubrics
         self._longest: dict[Task, tuple[Case, int]] = {}
         for split in (*source, *unseen):
             cases, prompt = split.train + split.test, max(split.task.prompts, key=len)
             sizes = self._sizes_of(Trial(split.task, settings.system_prompt, prompt, cases))
             self._sizes[split] = _mean(sizes[: len(split.train)]), _mean(sizes[len(split.train) :]), max(sizes)
             self._longest[split.task] = cases[sizes.index(max(sizes))], max(sizes)
+            judged = [_bytes(case.rubric, *case.targets[:1]) for case in split.test if case.rubric]
+            self._judged[split] = len(judged) / len(split.test), _mean(judged)
         self._check()
 
     def baseline(self) -> list[Trial]:
@@ -147,9 +150,9 @@ class CostPlan:
 
     def spare(self, work: Sequence[Workload]) -> Amount:
         """Room for the bound of the last request, which may be far above its real usage."""
-        longest = max(sizes[2] for sizes in self._sizes.values())
+        above_mean = max(longest - test for _, test, longest in self._sizes.values())
         single = [
-            self.amount([own._replace(calls=_SPARE_REQUESTS, size=own.size + longest)], self.worst)
+            self.amount([own._replace(calls=_SPARE_REQUESTS, size=own.size + above_mean)], self.worst)
             for own in work
             if own.calls
         ]
@@ -158,12 +161,11 @@ class CostPlan:
     def _answering(self, split: Split, calls: int, growth: int, *, is_test: bool = True) -> Iterator[Workload]:
         """Every tested model answers for a test, and only the base model for a search."""
         train, test, _ = self._sizes[split]
-        size, rubric = test if is_test else max(train, test), split.task.rubric
+        size, (share, material) = test if is_test else max(train, test), self._judged[split]
         for role in self.tested if is_test else ["base"]:
             yield Workload(role, calls, size + growth)
-            if rubric:
-                targets = _mean([_bytes(case.targets[0]) for case in split.test if case.targets])
-                yield Workload("judge", calls, size + targets + _bytes(rubric) + _JUDGE_WORDING, {role: 1})
+            if share:
+                yield Workload("judge", calls * share, size + material + _JUDGE_WORDING, {role: 1})
 
     def _writing(self, calls: int, longest: int, growth: int) -> Workload:
         """The optimizer sees a few rows with their replies and targets, or its own analysis."""
@@ -227,7 +229,7 @@ class ReservingGrader(Grader):
         work = list(plan.after_search(self._system, self._user))
         if judge := self._callers.get("judge"):
             judged = sum(
-                bool(task.rubric and grade.answer) for own in self._graders for task, grade in own.grades()
+                bool(grade.case.rubric and grade.answer) for own in self._graders for _, grade in own.grades()
             )
             tries = max(judge.usage["calls"] / max(judged, 1), 1)
             work = [own._replace(calls=own.calls * tries) if own.role == "judge" else own for own in work]
@@ -264,8 +266,8 @@ def _mean(values: Sequence[int]) -> float:
     return sum(values) / max(len(values), 1)
 
 
-def _bytes(text: str) -> int:
-    return len(text.encode(errors="replace"))
+def _bytes(*texts: str) -> int:
+    return len("".join(texts).encode(errors="replace"))
 
 
 def _rounded_up(value: float) -> str:

@@ -150,25 +150,20 @@ def test_no_mix_of_faults_and_interruptions_exceeds_the_budget_or_costs_the_fina
 
 def test_a_search_uses_most_of_its_budget_and_ends_the_same_however_it_is_run(server, monkeypatch):
     service = Service(server)
-    service.blocked = "Row 3 of"  # Its failures are billed, and are not cached.
-    unbroken = trimtab.run(service.recipe("one", 1, budget={"tokens": 25_000}))
-    assert unbroken.metrics["search"]["system_prompt_changed"]
-    assert unbroken.metrics["source"]["mean"]["rows"] == 8
-    assert 0.75 * 25_000 < unbroken.metrics["spending"]["tokens"] <= 25_000
-
-    service = Service(server)
-    first = trimtab.run(service.recipe("two", 1, budget={"tokens": 10_000}))
+    first = trimtab.run(service.recipe("two", 1, budget={"tokens": 20_000}))
     bill, service = service.bill(), Service(server)
-    assert 0.8 * 10_000 < bill["tokens"] <= 10_000
+    assert first.metrics["search"]["system_prompt_changed"]
+    assert first.metrics["source"]["mean"]["rows"] == 8
+    assert 0.8 * 20_000 < bill["tokens"] <= 20_000
     for concurrency, after in ((16, 3), (2, 20), (1, 40)):
-        assert interrupted(service.recipe("three", concurrency, budget={"tokens": 10_000}), monkeypatch, after)
-    assert outcome(trimtab.run(service.recipe("three", 16, budget={"tokens": 10_000}))) == outcome(first)
+        assert interrupted(service.recipe("three", concurrency, budget={"tokens": 20_000}), monkeypatch, after)
+    assert outcome(trimtab.run(service.recipe("three", 16, budget={"tokens": 20_000}))) == outcome(first)
     assert service.bill() == bill
 
 
 def test_a_replay_from_the_final_test_pays_for_nothing_twice_and_picks_the_same_winner(server):
     service = Service(server)
-    service.blocked = "Row 3 of"
+    service.blocked = "Row 3 of"  # Its failures are billed, and are not cached.
     recipe = service.recipe(budget={"tokens": 45_000}, judge_model=service.model("judge"))
     recipe["tasks"]["source"] = [task("a", rubric="Is it right?")]  # On one row, the judge gives no score.
     first = trimtab.run(recipe)
@@ -183,9 +178,9 @@ def test_a_raised_budget_goes_on_with_the_search_and_a_shared_cache_is_free(serv
     recipe = service.recipe(cache="shared.sqlite")
     first = trimtab.run(recipe | {"budget": {"tokens": 7500}}).metrics
     assert trimtab.run(recipe | {"budget": {"tokens": 7400}}).metrics == first
-    second = trimtab.run(recipe | {"budget": {"tokens": 11_000}}).metrics
+    second = trimtab.run(recipe | {"budget": {"tokens": 14_000}}).metrics
     assert second["search"]["base_calls"] > first["search"]["base_calls"]
-    assert 7500 < service.bill()["tokens"] == second["spending"]["tokens"] <= 11_000
+    assert 7500 < service.bill()["tokens"] == second["spending"]["tokens"] <= 14_000
     other = trimtab.run(recipe | {"budget": {"tokens": 7500}, "output": "other"}).metrics
     assert other["search"]["base_calls"] > second["search"]["base_calls"]
     assert other["spending"]["tokens"] == service.bill()["tokens"] - second["spending"]["tokens"] <= 7500

@@ -10,11 +10,9 @@ def sentences(metrics: Mapping[str, Any]) -> Iterator[str]:
     if not (spending := metrics.get("spending")):
         return
     for key, own in spending["models"].items():
-        assumed = own["assumed_tokens"]
-        yield (
-            f"Spent on `{key}` ({own['name']}): {_amount(own['input_tokens'] + own['output_tokens'], own['cost'])}, "
-            f"in {own['requests']:,} requests."
-        ) + f" {assumed:,} of those tokens are upper bounds, because no usage was reported." * bool(assumed)
+        amount, assumed = _amount(own["input_tokens"] + own["output_tokens"], own["cost"]), own["assumed_tokens"]
+        note = f" {assumed:,} of those tokens are upper bounds, because no usage was reported." * bool(assumed)
+        yield f"Spent on `{key}` ({own['name']}): {amount}, in {own['requests']:,} requests.{note}"
     is_priced = all(own["cost"] is not None for own in spending["models"].values())
     budget = f" The budget is {_limits(spending['budget'])}." if "budget" in spending else ""
     yield f"Spent in all: {_amount(spending['tokens'], spending['cost'] if is_priced else None)}.{budget}"
