@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # In bytes: the fixed wording of a request to the judge, and of one to the optimizer.
 _JUDGE_WORDING, _OPTIMIZER_WORDING = 500, 2000
 _SPARE_REQUESTS = 2  # A request is sent only if its whole bound fits, and one may be lost.
+_LOSS_MARGIN = 1.5  # The test may lose more of its requests than the search has.
 _BYTES_PER_TOKEN = 4  # in typical English
 
 
@@ -239,9 +240,8 @@ class ReservingGrader(Grader):
             reply = min(max(rates[role].reply, rates["base"].reply), plan.worst[role].reply)
             rates[role] = rates[role]._replace(reply=reply)
         needed = total([plan.amount(work, rates), plan.spare(work)])
-        lost = [
-            own._replace(calls=2 * own.calls * _lost_share(plan.meters[own.role])) for own in work if own.calls
-        ]
+        shares = {role: _at_bound(caller, plan.meters[role]) for role, caller in self._callers.items()}
+        lost = [own._replace(calls=_LOSS_MARGIN * own.calls * shares[own.role]) for own in work if own.calls]
         # Once the estimate has proved too low, a raised budget goes to the test first.
         budget.reserve = total([needed, plan.amount(lost + work * budget.ledger.fell_short, plan.worst)])
         self._checks += 1
@@ -257,9 +257,10 @@ class ReservingGrader(Grader):
         self._needed = needed
 
 
-def _lost_share(meter: Meter) -> float:
-    """The attempts that were charged but gave no reply, for each one that did."""
-    return meter.totals["lost"] / max(meter.totals["requests"] - meter.totals["lost"], 1)
+def _at_bound(caller: Caller, meter: Meter) -> float:
+    """For each call so far, how many attempts were charged their bound in addition to what the rates cover."""
+    lost = meter.totals["lost"] / max(meter.totals["requests"] - meter.totals["lost"], 1)
+    return lost + (caller.uncounted / caller.usage["calls"] if caller.densest else 0)
 
 
 def _mean(values: Sequence[int]) -> float:

@@ -79,7 +79,8 @@ class EvaluationJob(Job):
         chatting = {role: (model.backend, model.config) for role, model in self.models.items()}
         if isinstance(self.judge, ChatJudge) and resolved.judge:
             chatting["judge.model"] = self.judge.model, resolved.judge
-        self.budget = Budget(recipe.budget, chatting | (reward.judges if reward else {}))
+        chatting |= reward.judges if reward else {}
+        self.budget = Budget(recipe.budget, chatting)
 
     def _stored_recipe(self, opened: Mapping[str, ChatModel | Judge]) -> dict[str, Any]:
         """With the settings that it inherited from a run, and the Hub commits that were read."""

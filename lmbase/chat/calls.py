@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 from lmbase.chat.budget import BudgetSpent, Meter
+from lmbase.chat.ledger import Ledger
 from lmbase.chat.requests import ChatModel, Reply, Request, Sampling, well_formed
 from lmbase.errors import InputError
 
@@ -72,9 +73,10 @@ class Caller:
         self._seen: dict[bytes, Reply] = {}
         self.usage = Counter(dict.fromkeys(_USAGE, 0))
         self.meter: Meter | None = model.meter
-        self._ledger = self.meter.budget.ledger if self.meter and self.meter.budget.limit else None
+        self._ledger: Ledger | None = self.meter.budget.ledger if self.meter and self.meter.budget.limit else None
         # With a meter: the most input tokens per `Meter.size`, and the most output tokens, of any reply so far.
         self.densest, self.longest = 0.0, 0
+        self.uncounted = 0  # the replies that say nothing of either, because they came without usage
 
     @property
     def failures(self) -> list[str]:
@@ -162,8 +164,11 @@ class Caller:
             return
         if self.meter:
             used = self.meter.usage(request, self.sampling, reply)
-            self.densest = max(self.densest, used.input / self.meter.size(request))
-            self.longest = max(self.longest, used.output)
+            if used == (reply.prompt_tokens, reply.reply_tokens):
+                self.densest = max(self.densest, used.input / self.meter.size(request))
+                self.longest = max(self.longest, used.output)
+            else:
+                self.uncounted += 1
         is_empty = not reply.spoken
         self.usage.update(
             calls=1,

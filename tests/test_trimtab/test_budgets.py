@@ -25,7 +25,7 @@ PRICES = {"base": (1.0, 4.0), "writer": (0.5, 2.0), "judge": (2.0, 3.0), "rival"
 class Service:
     """It counts four bytes as a token, and bills every request that it began to answer.
 
-    A reply depends only on its request. Each new system prompt is better and longer, and makes the replies longer.
+    Without faults, a reply depends only on its request. New prompts are longer, and make the replies longer.
     """
 
     def __init__(self, server, seed=0, faults=()):
@@ -37,7 +37,7 @@ class Service:
     def answer(self, body):
         name, most = body["model"], body["max_tokens"]
         text = "\n".join(message["content"] for message in body["messages"])
-        own = random.Random(f"{self.seed} {text}")
+        own = random.Random(f"{self.seed} {text} {len(self.asked) * bool(self.faults)}")
         if name == "judge":
             reply = "Hm." if "Row 1001" in text else f"Score: {own.randint(1, 5)}"
         elif name == "writer":
@@ -179,10 +179,10 @@ def test_a_raised_budget_goes_on_with_the_search_and_a_shared_cache_is_free(serv
     first = trimtab.run(recipe | {"budget": {"tokens": 7500}}).metrics
     assert trimtab.run(recipe | {"budget": {"tokens": 7400}}).metrics == first
     second = trimtab.run(recipe | {"budget": {"tokens": 14_000}}).metrics
-    assert second["search"]["base_calls"] > first["search"]["base_calls"]
+    assert second["search"]["candidates"] > first["search"]["candidates"]
     assert 7500 < service.bill()["tokens"] == second["spending"]["tokens"] <= 14_000
     other = trimtab.run(recipe | {"budget": {"tokens": 7500}, "output": "other"}).metrics
-    assert other["search"]["base_calls"] > second["search"]["base_calls"]
+    assert other["search"]["candidates"] > second["search"]["candidates"]
     assert other["spending"]["tokens"] == service.bill()["tokens"] - second["spending"]["tokens"] <= 7500
     assert {count for (name, _), count in service.asked.items() if name == "base"} == {1}
 
