@@ -33,7 +33,7 @@ _LOSS_MARGIN = 1.5  # The test may lose more of its requests than the search has
 _BYTES_PER_TOKEN = 4  # in typical English
 
 
-class Workload(NamedTuple):
+class RequestGroup(NamedTuple):
     """Some similar requests to one model."""
 
     role: str
@@ -83,7 +83,7 @@ class CostPlan:
         case, size = self._longest[trial.task]
         return max(self._sizes_of(trial._replace(cases=[case]))[0] - size, 0)
 
-    def after_search(self, system: int | None, user: Mapping[Task, int]) -> Iterator[Workload]:
+    def after_search(self, system: int | None, user: Mapping[Task, int]) -> Iterator[RequestGroup]:
         """Given the growth from a new system prompt and from each task's new user prompt, if there are any."""
         evaluation, search, longer = self.settings.evaluation, self.settings.search, system or 0
         systems, rounds = 1 + (system is not None), evaluation.adaptation_rounds
@@ -139,7 +139,7 @@ class CostPlan:
         keys = limit.model_dump(exclude_none=True) if limit else {}
         return {"models": models, "least_budget": {key: float(_rounded_up(getattr(least, key))) for key in keys}}
 
-    def amount(self, work: Sequence[Workload], rates: Mapping[str, Rate]) -> Amount:
+    def amount(self, work: Sequence[RequestGroup], rates: Mapping[str, Rate]) -> Amount:
         amounts = []
         for own in (own for own in work if own.calls):
             density, reply = rates[own.role]
@@ -149,7 +149,7 @@ class CostPlan:
             amounts.append(self.meters[own.role].amount(TokenCounts(*tokens)))
         return total(amounts)
 
-    def spare(self, work: Sequence[Workload]) -> Amount:
+    def spare(self, work: Sequence[RequestGroup]) -> Amount:
         """Room for the bound of the last request, which may be far above its real usage."""
         above_mean = max(longest - test for _, test, longest in self._sizes.values())
         single = [
@@ -159,19 +159,19 @@ class CostPlan:
         ]
         return Amount(*map(max, zip(Amount(), *single, strict=True))) if single else Amount()
 
-    def _answering(self, split: Split, calls: int, growth: int, *, is_test: bool = True) -> Iterator[Workload]:
+    def _answering(self, split: Split, calls: int, growth: int, *, is_test: bool = True) -> Iterator[RequestGroup]:
         """Every tested model answers for a test, and only the base model for a search."""
         train, test, _ = self._sizes[split]
         size, (share, material) = test if is_test else max(train, test), self._judged[split]
         for role in self.tested if is_test else ["base"]:
-            yield Workload(role, calls, size + growth)
+            yield RequestGroup(role, calls, size + growth)
             if share:
-                yield Workload("judge", calls * share, size + material + _JUDGE_WORDING, {role: 1})
+                yield RequestGroup("judge", calls * share, size + material + _JUDGE_WORDING, {role: 1})
 
-    def _writing(self, calls: int, longest: int, growth: int) -> Workload:
+    def _writing(self, calls: int, longest: int, growth: int) -> RequestGroup:
         """The optimizer sees a few rows with their replies and targets, or its own analysis."""
         size = 4 * longest + growth + MAX_GROWTH + _OPTIMIZER_WORDING
-        return Workload("optimizer", calls, size, {"base": 3, "optimizer": 1})
+        return RequestGroup("optimizer", calls, size, {"base": 3, "optimizer": 1})
 
     def _sizes_of(self, trial: Trial) -> list[int]:
         return [self.meters["base"].size(request) for request in trial.requests()]

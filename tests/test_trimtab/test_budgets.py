@@ -314,3 +314,12 @@ def test_a_local_models_tokens_count_and_cost_nothing(model_folder):
     assert metrics["spending"]["tokens"] == used["prompt_tokens"] + used["reply_tokens"] > 0
     with pytest.raises(InputError, match="local models cost nothing"):
         trimtab.run(recipe | {"budget": {"cost": 1}, "output": "other"})
+
+
+def test_a_prompt_that_the_server_adds_is_allowed_for_once_it_is_seen(server, caplog):
+    recipe = Service(server).recipe(concurrency=1, budget={"tokens": 9000})
+    server.answer = lambda body: completion("red", usage={"prompt_tokens": 2000, "completion_tokens": 1})
+    with pytest.raises(InputError, match="Raise `budget`"):
+        trimtab.run(recipe)
+    assert len(server.bodies) == 9000 // 2001
+    assert "adds a prompt of its own" in caplog.text
