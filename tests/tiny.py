@@ -10,6 +10,11 @@ CHATML = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+WITH_TOOLS = (
+    "{% if tools %}<|start|>{{ tools | tojson }}<|end|>{% endif %}{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{{ m.content }}{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
 VOCABULARY = 400
 WORDS = ["tea", "rain", "boats", "maps", "cats", "music", "bread", "stars", "rope", "wind", "salt", "fish"]
 PAIRS = [

@@ -33,7 +33,7 @@ class Trial(NamedTuple):
         system = slots.fill_system(self.system, case.variables) if self.system else case.system
         messages = [turn("system", system)] if system else []
         for position, example in enumerate(self.shots):
-            messages += self.task.turns(self.prompt, example) + self.task.answer_turns(example, position)
+            messages += self.task.example_turns(self.prompt, example, position)
         return messages + self.task.turns(self.prompt, case)
 
     def requests(self) -> list[Request]:

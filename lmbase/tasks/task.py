@@ -137,14 +137,14 @@ class Task:
         turns[last] = turns[last] | {"content": asked}
         return turns
 
-    def answer_turns(self, case: Case, position: int) -> Turns:
-        """The row's target as the assistant's reply, for the few-shot example at this position."""
-        # The first keep their working and their brackets. Other targets may be codes, or SQuAD's objects.
+    def example_turns(self, prompt: str, case: Case, position: int) -> Turns:
+        """The row as the few-shot example at this position: its turns, and its target as the assistant's reply."""
+        # A number keeps its working, and a letter its brackets. Other targets may be written as codes or objects.
         [text, *_] = case.written if isinstance(self.metric, Number | Choice) else case.targets
+        answer = [turn("assistant", case.answer or text)]
         if isinstance(self.metric, ToolCallMatch) and case.tools and text != NO_CALL:
-            calls = [call._asdict() for call in tool_calls.parse(text)]
-            return conversations.calling_turns(calls, first=100 * (position + 1))
-        return [turn("assistant", case.answer or text)]
+            answer = conversations.calling_turns([call._asdict() for call in tool_calls.parse(text)])
+        return conversations.with_new_ids(self.turns(prompt, case) + answer, position)
 
     def shown(self, prompt: str, case: Case) -> str:
         """The row's input as one text, for the optimizer, the judge and reports."""

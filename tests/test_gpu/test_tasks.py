@@ -136,6 +136,16 @@ def test_prompts_are_tested_on_several_local_models(model_folder):
     assert replies[:6] == replies[6:]
 
 
+def test_a_local_model_answers_conversations_with_tools_and_examples():
+    tiny.make_model().save_pretrained("model")
+    tiny.make_tokenizer(tiny.WITH_TOOLS).save_pretrained("model")
+    chats = [[{"role": "user", "content": word}, {"role": "assistant", "content": "No."}] for word in tiny.WORDS]
+    rows = [{"messages": chat, "shop": "bread"} for chat in chats]
+    task = trimtab.Task("chats", test=rows[2:], examples=rows[:2], tools=[{"name": "look"}])
+    search = trimtab.MetaSPO({"name": "model", "max_tokens": 3}, rounds=0)
+    assert len(search.run(task, system_prompt="Sell {shop}.").answers) == 10
+
+
 def test_a_pipeline_sweeps_and_trains_on_from_the_winner(recipe):
     base = {key: value for key, value in recipe.items() if key != "output"} | {"train": {"max_steps": 2}}
     sweep = {"task": "sweep", "recipe": base | {"task": "sft"}, "space": {"train.learning_rate": [1e-6, 3e-3]}}

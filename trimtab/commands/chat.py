@@ -1,6 +1,5 @@
 """`trimtab chat`: a conversation with a run's model, prompted as in training, or under a run's system prompt."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,8 +16,6 @@ from lmbase.runs import Run
 from lmbase.tasks.slots import fill_system
 from lmbase.tasks.system_prompts import stored_values
 from trimtab.terminal import console, inert
-
-log = logging.getLogger(__name__)
 
 
 class ChatOptions(NamedTuple):
@@ -91,7 +88,8 @@ def _filled_prompt(run: Run) -> str:
     if values := variables | of_row:
         listed = ", ".join(f"{{{name}}} is {quoted(text, 60)}" for name, text in values.items())
         origin = " and ".join(["the run's `variables`"] * bool(variables) + ["its first row"] * bool(of_row))
-        log.info(f"The placeholders are filled from {origin}: {listed}. For another system prompt, add --system.")
+        note = f"The placeholders are filled from {origin}: {listed}. For another system prompt, add --system."
+        console(stderr=True).print(inert(note), style="dim", markup=False)
     return fill_system(run.system_prompt, values)
 
 

@@ -33,7 +33,7 @@ def read_conversation(value: Any) -> Conversation:
     if not any(message["role"] == "user" for message in turns):
         raise RowError("the conversation has no user turn")
     system = "\n\n".join(message["content"] for message in turns[:start])
-    return Conversation(system, with_call_ids(turns[start:end]), turns[end:])
+    return Conversation(system, _with_call_ids(turns[start:end]), turns[end:])
 
 
 def alpaca_turns(row: Fields) -> Turns:
@@ -43,12 +43,10 @@ def alpaca_turns(row: Fields) -> Turns:
 
 
 def turns_in(value: Any) -> Turns:
-    turns = to_turns(value if isinstance(value := _plain(value), list | dict) else _not_turns(value))
+    if (messages := _plain(value)) is None:
+        raise RowError("the conversation is empty")
+    turns = to_turns(messages)
     return [{key: message[key] for key in _SENT_KEYS if key in message} for message in turns]
-
-
-def _not_turns(value: Any) -> Any:
-    raise RowError("the conversation is empty" if value is None else "the conversation is not a list of messages")
 
 
 def is_conversation(value: Any, role: str = "user") -> bool:
@@ -65,9 +63,9 @@ def _plain(value: Any) -> Any:
     return targets.structure(text) if text else None
 
 
-def with_call_ids(turns: Turns, first: int = 1) -> Turns:
+def _with_call_ids(turns: Turns) -> Turns:
     """Servers and some templates pair each result with its call by an id, which many data sets leave out."""
-    numbers, unanswered, paired = count(first), list[str](), []
+    numbers, unanswered, paired = count(1), list[str](), []
     for message in turns:
         if "tool_calls" in message:
             # Mistral accepts only nine letters or digits.
@@ -87,10 +85,25 @@ def target_of(answer: Turns) -> str:
     return "\n\n".join(filter(None, (final_answer(message["content"]) for message in answer)))
 
 
-def calling_turns(calls: list[dict[str, Any]], first: int) -> Turns:
+def calling_turns(
+    calls: list[dict[str, Any]],
+) -> Turns:
     """An assistant turn that makes these calls. A server refuses a call that no result follows."""
     called: Message = {"tool_calls": [{"type": "function", "function": call} for call in calls]}
-    return with_call_ids([turn("assistant", "") | called, *[turn("tool", "{}")] * len(calls)], first)
+    return _with_call_ids([turn("assistant", "") | called, *[turn("tool", "{}")] * len(calls)])
+
+
+def with_new_ids(turns: Turns, position: int) -> Turns:
+    """The turns of the few-shot example at this position, with call ids that no other part of a request has."""
+    numbers, new, renamed = count(), dict[str, str](), []
+    for message in turns:
+        if calls := message.get("tool_calls"):
+            new = {call["id"]: f"ex{position:04}{next(numbers):03}" for call in calls}
+            message = message | {"tool_calls": [call | {"id": new[call["id"]]} for call in calls]}
+        elif message.get("tool_call_id") in new:
+            message = message | {"tool_call_id": new[message["tool_call_id"]]}
+        renamed.append(message)
+    return renamed
 
 
 def read_tools(value: Any) -> Tools:
