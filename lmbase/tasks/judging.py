@@ -9,7 +9,8 @@ from lmbase.chat.requests import Counter, Reply, Request
 from lmbase.data.messages import turn
 from lmbase.tasks.quoting import quoted
 
-Work, Read = TypeVar("Work"), TypeVar("Read")
+Work = TypeVar("Work")
+Read = TypeVar("Read")
 TRIES = 3
 _MARKS = ("1", "2", "3", "4", "5")
 _MARK = r"score[\s*:=\"]{0,6}(?:(?:is|of)[\s*:]{1,4})?([1-5])"

@@ -8,10 +8,11 @@ import re
 from collections.abc import Collection, Mapping
 
 _BRACED = re.compile(r"\{([^{}\n]{1,60})\}")
-_NAME = r"[^\W\d]\w{0,59}(?:[ .-]\w{1,60}){0,7}"
+_NAME = r"[^\W\d]\w{0,59}(?:[ \xa0.-]\w{1,60}){0,7}"
 # A command, a superscript or a one-letter symbol's subscript, with its arguments.
 _LATEX = r"(?:\\[A-Za-z]{2,30}[*_]?(?:\[[^\]\n]{0,30}\])?|\^|\b[A-Za-z]_)(?:\{{1,2}[^{}\n]{0,200}\}{1,4})+"
-_PLACEHOLDER = re.compile(rf"{_LATEX}|(?P<found>\{{\{{ *{_NAME} *\}}\}}|\{{ *{_NAME} *\}})")
+_PADDED = rf"[^\S\n]{{0,9}}{_NAME}[^\S\n]{{0,9}}"
+_PLACEHOLDER = re.compile(rf"{_LATEX}|(?P<found>\{{\{{{_PADDED}\}}\}}|\{{{_PADDED}\}})")
 
 
 def braced(prompt: str) -> list[str]:
@@ -33,7 +34,7 @@ def placeholders(text: str) -> list[str]:
 
 
 def name_of(placeholder: str) -> str:
-    return placeholder.strip("{ }").lower()
+    return " ".join(placeholder.strip("{}").split()).lower()
 
 
 def fill_system(text: str, values: Mapping[str, str]) -> str:

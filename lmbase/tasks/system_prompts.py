@@ -6,6 +6,7 @@ is set, which reading a file also does, or one of its placeholders is or resembl
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
@@ -19,6 +20,7 @@ from lmbase.tasks.task import Task
 
 log = logging.getLogger(__name__)
 _RECORD_KEY = "placeholders"
+_JINJA = re.compile(r"\{%[^\n]{1,80}?%\}|\{\{ ?(?:#\w|[\w.]{1,60} ?[|\[(])[^{}\n]{0,80}\}\}")  # or Handlebars
 
 
 class SystemTemplates:
@@ -34,6 +36,10 @@ class SystemTemplates:
         self._used: dict[str, tuple[str, str]] = {}  # for each name, its setting and how it is written there
         for key, text in prompts.items():
             found = {slots.name_of(written): written for written in slots.placeholders(text)}
+            if logic := _JINJA.search(text):
+                log.warning(
+                    f"`{key}` has {logic[0]}, which is sent as plain text. Only names in braces are filled."
+                )
             if variables is not None or any(_is_meant(name, task) for name in found for task in tasks):
                 self._used = {name: (key, written) for name, written in found.items()} | self._used
             elif found:

@@ -45,7 +45,7 @@ def test_json_and_latex_are_not_placeholders():
 def test_rows_and_variables_fill_placeholders_in_one_pass():
     rows = [ROWS[0] | {"Plan": "{firm} \\1"}, ROWS[1] | {"Plan": None}, *ROWS[2:]]
     variables = {"Firm": "{plan}", "plan": 0, "target": "{target}"}
-    found = systems(r"{{ PLAN }}, {firm}, {{target}}, \boxed{plan}", rows, variables=variables)
+    found = systems("{{\xa0PLAN }}, {firm}, {{target}}, \\boxed{plan}", rows, variables=variables)
     assert [found[line] for line in (1, 2, 3)] == [
         rf"{plan}, {{plan}}, {{{{target}}}}, \boxed{{plan}}" for plan in ("{firm} \\1", "0", "plan2")
     ]
@@ -56,7 +56,9 @@ def test_a_row_without_the_field_is_dropped_and_listed(caplog):
     assert "dropped line 1: the row has no `plan` for the system prompt" in caplog.text
 
 
-@pytest.mark.parametrize("prompt", ["Reply as {label}: {reason}.", "End with {target}.", "{solution} {context}"])
+@pytest.mark.parametrize(
+    "prompt", ["Reply as {label}: {reason}.", "End with {target}.", "{solution} {context}", "{{ plan | upper }}"]
+)
 def test_braces_with_no_sign_of_a_template_are_sent_as_text_with_a_warning(prompt, caplog):
     assert set(systems(prompt).values()) == {prompt}
     assert "sent as plain text" in caplog.text

@@ -138,7 +138,9 @@ class CaseReader:
         if any(map(_SURROGATE.search, (*values.values(), *expected, *variables.values(), context, rubric))):
             raise RowError("the text is not valid Unicode: it has half of a surrogate pair")
         # The user's function also gets the input and the target that were taken from a conversation.
-        taken = {name: row.fields.get(name) for name in ("input", "target") if row.turns and name in row.fields}
+        taken: dict[str, Any] = {
+            name: row.fields.get(name) for name in ("input", "target") if row.turns and name in row.fields
+        }
         return Case(
             record.line,
             values,
