@@ -144,7 +144,8 @@ def export(
     from align.export.plan import ExportOptions, plan_export, run_to_export
 
     options = ExportOptions(dtype, system, adapter, checkpoint, gguf, llama_cpp, trust_remote_code)
-    plan = plan_export(run_to_export(run), to, options)
+    with reporting():
+        plan = plan_export(run_to_export(run), to, options)
     _exit_on_signals("Stopped. Nothing was exported.")
     from align.export.writing import export
 
