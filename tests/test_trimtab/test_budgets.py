@@ -210,7 +210,9 @@ def test_test_rows_that_the_budget_cannot_cover_are_reported_and_scored_once_it_
     assert service.bill()["tokens"] <= 20_000
     assert 4 <= metrics["source"]["mean"]["rows"] == 8 - len(metrics["failed_rows"]) < 8
     assert "the budget was spent" in metrics["verdicts"][-1]
-    assert trimtab.run(recipe | {"budget": {"tokens": 23_000}}).metrics["source"]["mean"]["rows"] == 8
+    raised = trimtab.run(recipe | {"budget": {"tokens": 23_000}}).metrics
+    assert raised["source"]["mean"]["rows"] == 8
+    assert raised["search"] == metrics["search"]  # The test had the first claim on the new tokens.
 
 
 def test_requests_in_flight_at_a_kill_stay_charged(server):
