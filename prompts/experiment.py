@@ -22,6 +22,7 @@ from prompts.config import AFTER, BEFORE, PromptSettings
 from prompts.evaluation import PromptEvaluator
 from prompts.lineage import Lineage
 from prompts.proposing import Proposer
+from prompts.reserve import CostPlan, ReservingGrader
 from prompts.roles import RECIPE_KEYS, ModelRoles
 from prompts.splits import Prompts, log_split, split_tasks
 from prompts.strategies.base import SearchContext, SearchStrategy
@@ -67,6 +68,11 @@ class Experiment:
                 f"take {needed} calls. Raise it, or lower `search.rows`."
             )
 
+    def cost_plan(self, roles: ModelRoles) -> CostPlan | None:
+        """If every model has a meter. Raises `InputError` if the budget is too small."""
+        is_metered = all(model.meter for model in roles.models.values())
+        return CostPlan(self._source, self._unseen, self._settings, roles) if is_metered else None
+
     def check(self, roles: ModelRoles) -> None:
         """Checks that each model can be reached and that the longest rows fit, without generating anything."""
         check_scoring(self.tasks, is_local=all(roles.models[role].is_local for role in roles.tested))
@@ -81,7 +87,7 @@ class Experiment:
             model.check(longest if role in roles.tested else [])
 
     def run(self, roles: ModelRoles, cache: Path | None, progress: Progress) -> Result:
-        started = time.monotonic()
+        started, costs = time.monotonic(), roles.budget.limit and self.cost_plan(roles)
         for split in self.splits:
             log_split(split)
         log.info(self.planned.describe())
@@ -89,6 +95,9 @@ class Experiment:
             callers, lineage = roles.callers(database), Lineage()
             writer = GuidedWriter() if roles.is_guided else FullWriter()
             graders = {role: Grader(callers[role], callers.get("judge"), progress) for role in roles.tested}
+            if costs:
+                graders["base"] = reserving = ReservingGrader(callers, progress, costs)
+                reserving.test_baseline(list(graders.values()))
             proposer = Proposer(callers.get("optimizer"), writer, lineage, self._settings, progress)
             context = SearchContext(self._settings, graders["base"], proposer, lineage)
             evaluator = PromptEvaluator(context, {roles.tested[role]: own for role, own in graders.items()})
@@ -97,6 +106,7 @@ class Experiment:
         result.metrics.update(
             calls=calls, planned_calls=self.planned._asdict(), seconds=time.monotonic() - started
         )
+        result.metrics.update(roles.budget.as_json())
         notes = self._notes(callers, graders)
         result.metrics.update(notes, verdicts=result.metrics["verdicts"] + notes.get("warnings", []))
         return result
@@ -129,7 +139,9 @@ class Experiment:
         systems = {BEFORE: settings.system_prompt}
         if settings.search.rounds:
             search = self._strategy(context, "search", settings.system_prompt, given)
-            metrics["search"] = _search_summary(search, search.run(), context.lineage)
+            grader = context.grader
+            stop_reason = grader.search(search.run) if isinstance(grader, ReservingGrader) else search.run()
+            metrics["search"] = _search_summary(search, stop_reason, context.lineage)
             systems[AFTER], best = search.system.text, search.best_user_prompts
 
         tested = systems | settings.evaluation.compare

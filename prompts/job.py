@@ -48,7 +48,8 @@ class PromptJob(Job):
         }
         specs |= others
         self._recipe, self._experiment = recipe, experiment
-        self._roles = ModelRoles(specs, experiment.tasks, guided=recipe.search.guided)
+        self._roles = ModelRoles(specs, experiment.tasks, guided=recipe.search.guided, limit=recipe.budget)
+        self.budget, self._costs = self._roles.budget, experiment.cost_plan(self._roles)
         models = self._roles.models
         read = {role: spec.model_copy(update={"revision": models[role].revision}) for role, spec in specs.items()}
         resolved = {key: read[role] for role, key in given.items()} | {
@@ -88,6 +89,7 @@ class PromptJob(Job):
                 "calls": {role: count for role, count in calls.items() if count},
                 "memory_bytes": sum(model.memory() for model in models),
                 "gpus": cards.for_answering(sum(model.memory(on_gpu=True) for model in models)),
+                **({"spending": self._costs.estimates(planned)} if self._costs else {}),
             },
         }
 

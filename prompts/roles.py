@@ -7,8 +7,9 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 
+from lmbase.chat.budget import Budget
 from lmbase.chat.calls import Caller
-from lmbase.chat.config import ChatModelConfig
+from lmbase.chat.config import BudgetConfig, ChatModelConfig
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import ANSWERING, JUDGING, ChatFunction, ChatModel, FunctionModel, Sampling
 from lmbase.errors import InputError
@@ -23,7 +24,14 @@ OTHER = "other_models."
 class ModelRoles:
     """Roles that name the same model share its weights. If no judge is given, the optimizer judges."""
 
-    def __init__(self, specs: Mapping[str, ModelSpec], tasks: Sequence[Task], *, guided: bool | None) -> None:
+    def __init__(
+        self,
+        specs: Mapping[str, ModelSpec],
+        tasks: Sequence[Task],
+        *,
+        guided: bool | None,
+        limit: BudgetConfig | None = None,
+    ) -> None:
         self._specs = specs
         self.models: dict[str, ChatModel] = {}
         opened: dict[str, ChatModel] = {}
@@ -41,6 +49,8 @@ class ModelRoles:
             if optimizer is None:
                 raise InputError("A task has a `rubric`, but no model can grade it. Pass `judge` or `optimizer`.")
             self.models["judge"] = optimizer
+        configs = {role: spec if isinstance(spec, ChatModelConfig) else None for role, spec in specs.items()}
+        self.budget = Budget(limit, {RECIPE_KEYS.get(r, r): (self.models[r], configs[r]) for r in specs})
 
     @property
     def tested(self) -> dict[str, str]:

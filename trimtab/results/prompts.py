@@ -13,6 +13,7 @@ from prompts.config import BEFORE
 from prompts.diffs import diff_text
 from prompts.roles import OTHER
 from prompts.scores import by_model
+from trimtab.results import spending
 from trimtab.terminal import console, inert, row_of
 
 TITLES = {
@@ -23,6 +24,7 @@ TITLES = {
 _STOPS = {
     "rounds": "ran all its rounds",
     "max_calls": "was limited by `search.max_calls`",
+    "budget": "was stopped by `budget` (raise it and run again to go on)",
     "no_failures": "stopped early, as the model failed on no feedback row (raise `search.rows` to find failures)",
 }
 _REJECTIONS = {"cut_off": "truncated", "slot_lost": "placeholder missing", "slot_added": "placeholder added"}
@@ -41,7 +43,7 @@ def show_prompt_results(run: Run) -> None:
         out.print(_diff_panel(run.record["recipe"]["system_prompt"], run.system_prompt))
     for verdict in metrics["verdicts"]:
         out.print(inert(verdict), style="bold", soft_wrap=True)
-    for sentence in costs(metrics):
+    for sentence in (*costs(metrics), *spending.sentences(metrics)):
         out.print(inert(sentence), soft_wrap=True)
     saved = f"The run took {duration(metrics['seconds'])}. Its prompts, lineage and answers are in {run.path}"
     out.print(inert(saved), soft_wrap=True)
