@@ -1,4 +1,4 @@
-"""The rewards of `online_speed`: one for a review's sentiment, and one that runs SQL."""
+"""The rewards and metrics of the benchmarks: one for a review's sentiment, and one that runs SQL."""
 
 import random
 import re
@@ -15,10 +15,14 @@ def sentiment(reply, row):
 
 
 def sql(reply, row):
+    return sql_with_feedback(reply, row)[0]
+
+
+def sql_with_feedback(reply, row):
     """0.25 for a query that runs, and 1 if it also returns what the row's own query does."""
     question, gold = (message["content"] for message in row["messages"])
     if not (query := re.search(r"(?is)\bselect\s.*?\sfrom\s.*?(?=;|```|\n\n|$)", reply)):
-        return 0.0
+        return 0.0, "The reply has no SELECT query."
     with closing(sqlite3.connect(":memory:")) as database:
         try:
             _fill(database, question, gold)
@@ -27,9 +31,11 @@ def sql(reply, row):
             )
             database.set_progress_handler(lambda: True, MOST_STEPS)
             found, expected = (Counter(database.execute(own)) for own in (query[0].lower(), gold.lower()))
-        except sqlite3.Error:
-            return 0.0
-    return 1.0 if found == expected and expected else 0.25
+        except sqlite3.Error as error:
+            return 0.0, f"The query fails: {error}."
+    if found == expected and expected:
+        return 1.0, "Right."
+    return 0.25, "The query runs, but returns the wrong rows or columns."
 
 
 def _fill(database, question, gold):

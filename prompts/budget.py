@@ -31,15 +31,14 @@ class PlannedCalls(NamedTuple):
 def plan_calls(
     source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings, other_models: int = 0
 ) -> PlannedCalls:
-    search, evaluation, candidates = _totals(source, unseen, settings)
+    search, evaluation, candidates, analyses = _totals(source, unseen, settings)
     judged = [[split for split in splits if split.task.is_judged] for splits in (source, unseen)]
     induced = settings.evaluation.induced_prompts * len(unseen)
-    # A candidate takes one analysis, and one rewrite per attempt. An induced prompt takes no analysis.
     return PlannedCalls(
         min(search, settings.search.max_calls or search),
         evaluation,
-        2 * candidates + induced,
-        candidates + (candidates + induced) * (1 + settings.search.retries),
+        analyses + candidates + induced,
+        analyses + (candidates + induced) * (1 + settings.search.retries),
         sum(_totals(judged[0], judged[1], settings)[:2]) + other_models * _tests(judged[0], judged[1], settings),
         other_models * _tests(source, unseen, settings),
     )
@@ -60,14 +59,16 @@ def _tests(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSet
     )
 
 
-def _totals(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings) -> tuple[int, int, int]:
-    """The base model's calls in the search and in the evaluation, and the candidates written from failures."""
+def _totals(source: Sequence[Split], unseen: Sequence[Split], settings: PromptSettings) -> tuple[int, ...]:
+    """The base model's calls to search and to test, the candidates written from failures, and their analyses."""
     config, rounds = settings.search, settings.evaluation.adaptation_rounds
-    search, candidates = STRATEGIES[config.strategy].max_cost(source, config)
+    strategy = STRATEGIES[config.chosen_strategy]
+    search, candidates = strategy.max_cost(source, config) if config.rounds else (0, 0)
+    analyses = (strategy.optimizer_calls - 1) * candidates
     systems, evaluation = _systems(settings), _tests(source, unseen, settings)
     for split in unseen:
         prompts = len(split.task.prompts) + settings.evaluation.induced_prompts
         calls, proposed = adaptation_cost(split, prompts, rounds, config)
         evaluation += systems * (calls + rounds * len(split.test))
-        candidates += systems * proposed
-    return search, evaluation, candidates
+        candidates, analyses = candidates + systems * proposed, analyses + systems * proposed
+    return search, evaluation, candidates, analyses

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,37 +27,53 @@ class TasksConfig(Section):
 
 
 class SearchConfig(Section):
-    # The entry of `STRATEGIES` to use. It is not a recipe key, because there is only one to choose from.
-    strategy: ClassVar[str] = "metaspo"
-
+    strategy: Literal["pool", "metaspo"] | None = None
+    """How to search. `pool` writes each candidate in one call, and promotes the better ones to more rows.
+    `metaspo` is the paper's search. Default: `pool`, unless `selection` or `beam` is changed."""
     rounds: int = Field(default=3, ge=0)
-    """The number of search rounds. Each rewrites the user prompts, then the system prompt. With 0, the given
-    prompts are only scored."""
+    """The number of search rounds. Each learns from the results of the earlier ones. With 0, the given prompts
+    are only scored."""
     user_candidates: int = Field(default=3, ge=0)
     """New user prompts to try per task per round. 0 keeps the given user prompts."""
     system_candidates: int = Field(default=9, ge=0)
     """New system prompts to try per round. 0 keeps the given system prompt."""
     beam: int = Field(default=3, gt=0)
-    """How many of the best user prompts to keep per task. A system prompt is scored with all of them."""
+    """How many of the best user prompts `metaspo` and test-time adaptation keep per task."""
+    examples: int = Field(default=0, ge=0)
+    """How many few-shot examples to select for each source task, from its training rows and its own `examples`.
+    They are used only if they raise the score. It needs the `pool` strategy."""
     rows: int = Field(default=50, ge=2)
     """How many training rows to use per task, sampled at random."""
     selection: Literal["race", "exhaustive"] = "race"
-    """How candidates are compared. `race` drops weak ones early (successive halving), on rows that the optimizer
-    never sees. `exhaustive` scores every candidate on every training row, as the paper does."""
+    """How `metaspo` compares candidates. `race` drops weak ones early (successive halving), on rows that the
+    optimizer never sees. `exhaustive` scores every candidate on every training row, as the paper does."""
     max_calls: int | None = Field(default=None, gt=0)
     """The maximum number of calls to `model` during the search. Calls for the final evaluation do not count."""
     keep: list[str] = Field(default_factory=list)
     """Passages of `system_prompt` that every new system prompt must contain word for word."""
+    rewrite: bool = False
+    """Let the optimizer rewrite any prompt freely, even if that drops its rules. By default, a system prompt that
+    has several sentences or a placeholder is only edited, and so is a user prompt of 50 words or more."""
     max_characters: int | None = Field(default=None, gt=0)
     """The maximum length of a new system prompt. Default: the length of `system_prompt` plus 1,500."""
     retries: int = Field(default=2, ge=0)
     """How many times to ask the optimizer again when its prompt is invalid, such as too long or a duplicate."""
     guided: bool | None = None
-    """Help a small optimizer with short requests and prefilled replies. Default: true if it is a local model."""
+    """Help a small optimizer with short requests and prefilled replies. Default: true if it is a local model.
+    A server must continue a final assistant message, as llama.cpp does."""
 
     @property
     def is_exhaustive(self) -> bool:
         return self.selection == "exhaustive"
+
+    @property
+    def chosen_strategy(self) -> str:
+        is_papers = self.is_exhaustive or self.beam != SearchConfig.model_fields["beam"].default
+        return self.strategy or ("metaspo" if is_papers else "pool")
+
+    @property
+    def writes_prompts(self) -> bool:
+        return bool(self.rounds and (self.user_candidates or self.system_candidates))
 
 
 class EvaluationConfig(Section):
@@ -100,7 +116,8 @@ class PromptSettings(Section):
 
     @property
     def needs_optimizer(self) -> bool:
-        return bool(self.search.rounds or self.evaluation.induced_prompts or self.evaluation.adaptation_rounds)
+        evaluation = self.evaluation
+        return self.search.writes_prompts or bool(evaluation.induced_prompts or evaluation.adaptation_rounds)
 
     @property
     def system_prompts(self) -> dict[str, str]:
@@ -141,7 +158,9 @@ class PromptSettings(Section):
     @model_validator(mode="after")
     def _check_settings(self) -> Self:
         search = self.search
-        if search.rounds and not search.user_candidates and not search.system_candidates:
+        if search.examples and search.chosen_strategy != "pool":
+            raise SettingError("search.examples", "needs the `pool` strategy. Set `search.strategy: pool`.")
+        if search.rounds and not search.writes_prompts and not search.examples:
             raise SettingError("search", "asks for no new prompts. To only score the given ones, set `rounds: 0`.")
         if self.evaluation.adaptation_rounds and not search.user_candidates:
             raise SettingError("evaluation.adaptation_rounds", "needs `search.user_candidates` above 0.")
@@ -160,14 +179,20 @@ class PromptSettings(Section):
     def _unused_search_keys(self) -> dict[str, str]:
         """Each key that has no effect, and why. Adaptation and induction read some even with `rounds: 0`."""
         system_keys = ["keep", "max_characters"]
-        if self.search.rounds:
-            return {} if self.search.system_candidates else dict.fromkeys(system_keys, "`system_candidates` is 0")
-        unused = [*system_keys, "system_candidates", "max_calls"]
-        if not self.evaluation.adaptation_rounds:
-            unused += ["user_candidates", "beam"]
+        search, adapts = self.search, self.evaluation.adaptation_rounds
+        unused: dict[str, str] = {}
+        if search.chosen_strategy == "pool":
+            unused |= dict.fromkeys(["selection"] + ["beam"] * (not adapts), "`strategy` is pool")
+        if not search.rounds:
+            keys = [*system_keys, "system_candidates", "max_calls", "examples"]
+            keys += [] if adapts else ["user_candidates", "beam", "rewrite"]
+            keys += [] if self.needs_optimizer else ["rows", "selection", "retries", "guided"]
+            return unused | dict.fromkeys(keys, "`rounds` is 0")
         if not self.needs_optimizer:
-            unused += ["rows", "selection", "retries", "guided"]
-        return dict.fromkeys(unused, "`rounds` is 0")
+            unused |= dict.fromkeys(["rounds", "retries", "guided", "rewrite"], "no prompts are written")
+        return unused | (
+            {} if search.system_candidates else dict.fromkeys(system_keys, "`system_candidates` is 0")
+        )
 
 
 class PromptsRecipe(ThresholdSettings, PromptSettings, Recipe):
@@ -206,6 +231,7 @@ class PromptsRecipe(ThresholdSettings, PromptSettings, Recipe):
         if not is_judged:
             self._refuse_unused("judge_model", because="no task has a `rubric`")
         if not self.needs_optimizer and (self.judge_model or not is_judged):
-            self._refuse_unused("optimizer_model", because="`search.rounds` is 0")
+            because = "no prompts are written" if self.search.rounds else "`search.rounds` is 0"
+            self._refuse_unused("optimizer_model", because=because)
         if is_judged and self.optimizer_model is None and self.judge_model is None:
             raise SettingError("judge_model", "is missing, but a task has a `rubric`. Add a model to grade it.")

@@ -19,7 +19,7 @@ class Hunk(NamedTuple):
 
 
 def hunks(old: str, new: str) -> Iterator[Hunk]:
-    (before, lines), (after, _) = _sentences(old), _sentences(new)
+    (before, lines), (after, _) = numbered_sentences(old), numbered_sentences(new)
     for group in SequenceMatcher(None, before, after, autojunk=False).get_grouped_opcodes(1):
         marked = []
         for kind, start, stop, first, last in group:
@@ -39,7 +39,7 @@ def diff_text(old: str, new: str) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _sentences(text: str) -> tuple[list[str], list[int]]:
+def numbered_sentences(text: str) -> tuple[list[str], list[int]]:
     """The sentences, and the number of the line that each is on."""
     found = [
         (sentence, number)

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from difflib import SequenceMatcher
 
 from lmbase.tasks import slots
+from prompts.diffs import numbered_sentences
 
-_SENTENCE_END = re.compile(r"\s*\n\s*|(?<=[.!?])(?<!\b\d\.)\s+|(?<=[。！？])")
-_NEGATION = re.compile(r"\b(?:no|not|never|none|nothing|nobody|cannot|without|avoid|refuse)\b|n['’]t\b", re.I)
+_NEGATION = re.compile(r"\b(?:no|not|never|none|nothing|nobody|cannot|without|avoid|refuse)\b|n['\u2019]t\b", re.I)
 _OBLIGATION = re.compile(r"\b(?:must|only|forbidden|prohibited|required)\b|\d", re.I)
 _LIST_MARKER = re.compile(r"\A\d+[.)]\s")
 # A rewording keeps this share of a sentence's words, in order.
@@ -32,6 +32,8 @@ class ProtectedPrompt:
 
     def violation(self, candidate: str) -> str | None:
         """The reason to reject the candidate, if there is one."""
+        if set(slots.placeholders(candidate)) - set(slots.placeholders(self._text)):
+            return "slot_added"
         if any(candidate.count(passage) < self._text.count(passage) for passage in self._keep):
             return "keep_changed"
         changes = list(self.changes(candidate))
@@ -90,7 +92,7 @@ def appended(prompt: str, addition: str) -> str:
 
 def sentences(text: str) -> list[str]:
     """A line that has no sentence, such as a heading or a line of JSON, counts as one."""
-    return [" ".join(sentence.split()) for sentence in _SENTENCE_END.split(text) if sentence.strip()]
+    return [" ".join(sentence.split()) for sentence in numbered_sentences(text)[0]]
 
 
 def words(text: str) -> list[str]:

@@ -21,7 +21,7 @@ from prompts.racing import paired_scores
 from prompts.splits import Prompts, Split
 from prompts.strategies.base import SearchContext
 from prompts.strategies.metaspo import MetaSPOSearch
-from prompts.writers import ProposalRequest
+from prompts.writers.base import ProposalRequest
 
 if TYPE_CHECKING:
     from lmbase.chat.local import LocalModel
@@ -72,7 +72,7 @@ class PromptEvaluator:
 
     def with_induced_prompts(self, splits: Sequence[Split]) -> Prompts:
         """Each task's given user prompts, plus any that the optimizer writes from inputs and their targets."""
-        settings, _, proposer, lineage = self._context
+        settings, _, proposer, lineage, _ = self._context
         prompts = {split: list(split.task.prompts) for split in splits}
         if not settings.evaluation.induced_prompts:
             return prompts

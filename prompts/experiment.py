@@ -27,7 +27,8 @@ from prompts.roles import RECIPE_KEYS, ModelRoles
 from prompts.splits import Prompts, log_split, split_tasks
 from prompts.strategies.base import SearchContext, SearchStrategy
 from prompts.strategies.table import STRATEGIES
-from prompts.writers import FullWriter, GuidedWriter
+from prompts.writers.full import FullWriter
+from prompts.writers.guided import GuidedWriter
 
 log = logging.getLogger(__name__)
 _TABLES = {"source": "source tasks", "unseen": "unseen tasks", "adaptation": "unseen tasks after adaptation"}
@@ -59,7 +60,7 @@ class Experiment:
         self._settings, self.tasks, search = settings, self.templates.tasks, settings.search
         source, unseen = self.tasks[: len(source)], self.tasks[len(source) :]
         self._source, self._unseen = split_tasks(source, unseen, settings)
-        self._strategy, self.splits = STRATEGIES[search.strategy], self._source + self._unseen
+        self._strategy, self.splits = STRATEGIES[search.chosen_strategy], self._source + self._unseen
         self.planned = plan_calls(self._source, self._unseen, settings, other_models)
         self.row_results: list[dict[str, Any]] = []  # the lines of `rows.jsonl`, once it has run
         if search.max_calls and search.max_calls < (needed := self._strategy.min_budget(self._source, search)):
@@ -98,8 +99,9 @@ class Experiment:
             if costs:
                 graders["base"] = reserving = ReservingGrader(callers, progress, costs)
                 reserving.test_baseline(list(graders.values()))
-            proposer = Proposer(callers.get("optimizer"), writer, lineage, self._settings, progress)
-            context = SearchContext(self._settings, graders["base"], proposer, lineage)
+            filled = set(self.templates.filled)
+            proposer = Proposer(callers.get("optimizer"), writer, lineage, self._settings, progress, filled)
+            context = SearchContext(self._settings, graders["base"], proposer, lineage, len(self.tasks) == 1)
             evaluator = PromptEvaluator(context, {roles.tested[role]: own for role, own in graders.items()})
             result = self._search_and_test(context, evaluator)
         calls = {role: dict(caller.usage) for role, caller in callers.items()}

@@ -8,7 +8,7 @@ class Candidate:
     """One line of `lineage.jsonl`."""
 
     id: int
-    kind: str  # system or user
+    kind: str  # system, user or examples
     task: str | None
     search: str  # `search`, `induction`, `adaptation before` or `adaptation after`
     round: int  # 0 for a given prompt
@@ -18,12 +18,12 @@ class Candidate:
     rejected: str | None = None  # why it has no score
     score: float | None = None  # on `rows` validation rows, in the round that proposed it
     rows: int = 0
-    chosen: bool = False  # adopted as the system prompt, or taken into the beam
+    chosen: bool = False  # It was the best at some point, or was taken into the beam.
 
 
 class Lineage(list[Candidate]):
-    def start(self, text: str, task: str | None, search: str) -> Candidate:
-        self.append(Candidate(len(self), "system" if task is None else "user", task, search, 0, None, text))
+    def start(self, text: str, task: str | None, search: str, kind: str = "user") -> Candidate:
+        self.append(Candidate(len(self), "system" if task is None else kind, task, search, 0, None, text))
         return self[-1]
 
     def add(self, text: str, parent: Candidate, round: int) -> Candidate:

@@ -66,7 +66,7 @@ class MetaSPO:
         for key in search.keys() & _RUN_KEYS:
             raise InputError(f"`{key}` is an argument of `MetaSPO.run`, not of `MetaSPO`. Pass it to `run`.")
         self._cache = None if cache is None else Path(cache)
-        self._settings = {"seed": seed, "search": search, "budget": budget}
+        self._settings = {"seed": seed, "search": {"strategy": "metaspo"} | search, "budget": budget}
 
     def run(
         self,

@@ -42,8 +42,10 @@ class ModelRoles:
             else:
                 self.models[role] = FunctionModel(spec, role)
         optimizer = self.models.get("optimizer")
-        if guided and optimizer and not optimizer.is_local:
-            raise InputError("`search.guided` needs a local optimizer, since it prefills the replies. Remove it.")
+        if guided and isinstance(optimizer, FunctionModel):
+            raise InputError(
+                "`search.guided` prefills the optimizer's replies, which a function cannot. Remove it."
+            )
         self.is_guided = bool(optimizer and optimizer.is_local) if guided is None else guided
         if any(task.is_judged for task in tasks) and "judge" not in self.models:
             if optimizer is None:

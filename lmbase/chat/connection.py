@@ -12,7 +12,7 @@ from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.credentials import Credentials
 from lmbase.chat.requests import Reply, Request, Sampling
 from lmbase.chat.responses import Cause, Fault, excerpt, read_response
-from lmbase.data.messages import Message
+from lmbase.data.messages import Message, turn
 from lmbase.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,8 @@ class Connection:
 
     def complete(self, request: Request, sampling: Sampling) -> Reply | Fault:
         config = self._config
-        body: dict[str, Any] = {"model": config.name, "messages": list(map(_as_sent, request.messages))}
+        prefill = [turn("assistant", request.opening)] if request.opening else []
+        body: dict[str, Any] = {"model": config.name, "messages": [*map(_as_sent, request.messages), *prefill]}
         if request.tools and "tools" in self._extra_body:
             raise InputError(f"The task has tools, and so has the `extra_body` of {config.name}. Remove one.")
         body |= {"tools": list(request.tools)} if request.tools else {}
@@ -70,7 +71,9 @@ class Connection:
             body["temperature"] = sampling.temperature
         create = self._client.chat.completions.with_raw_response.create
         words = sum(len(str(message["content"]).split()) for message in request.messages)
-        return self._send(create, words, **body, extra_body=self._extra_body)
+        found = self._send(create, words, **body, extra_body=self._extra_body)
+        # Some servers repeat the prefill.
+        return found._replace(text=found.text.removeprefix(request.opening)) if isinstance(found, Reply) else found
 
     def _send(self, method: Any, prompt_words: int = 0, **arguments: Any) -> Reply | Fault:
         redact = self._credentials.redacted

@@ -33,7 +33,7 @@ class Request:
     messages: Turns
     draw: str = ""  # tells apart samples of the same messages
     stop: Stop | None = None
-    opening: str = ""  # for a local model: prefills the reply, and is not part of the text that is returned
+    opening: str = ""  # prefills the reply, and is not part of the text that is returned
     choices: tuple[str, ...] = ()  # for a local model: the reply is the likeliest of these
     # For a local model: the prompt, already tokenized. The reply then has `ids`, and a sample at temperature 1
     # comes from the model's own distribution, without the top-k or penalties of its generation config.

@@ -48,10 +48,10 @@ class SystemTemplates:
                     "them from the rows or with fixed values, set `variables`."
                 )
         # A variable whose value is its own placeholder keeps the braces as text.
-        self._filled = [name for name in self._used if not _is_own_placeholder(name, self._given.get(name, ""))]
-        self.variables = {name: self._given[name] for name in self._filled if name in self._given}
+        self.filled = [name for name in self._used if not _is_own_placeholder(name, self._given.get(name, ""))]
+        self.variables = {name: self._given[name] for name in self.filled if name in self._given}
         self.tasks = [task.filling(self._fields_of(task)) for task in tasks]
-        for task in self.tasks if any(prompts.values()) and "system" not in self._filled else ():
+        for task in self.tasks if any(prompts.values()) and "system" not in self.filled else ():
             if count := sum(bool(case.system) for case in task.cases):
                 log.warning(
                     f"Task {task.name}: the system prompt replaces the system messages of {count:,} rows. To keep "
@@ -67,7 +67,7 @@ class SystemTemplates:
 
     def check_needs_no_rows(self, where: str) -> None:
         """For prompts that are also sent with rows that belong to no task."""
-        for name in (name for name in self._filled if name not in self.variables):
+        for name in (name for name in self.filled if name not in self.variables):
             key, written = self._used[name]
             raise InputError(f"`{key}` has {written}, which the rows of {where} do not fill. {_fixes(name)}")
 
@@ -80,7 +80,7 @@ class SystemTemplates:
 
     def _fields_of(self, task: Task) -> SystemFields:
         columns, fields = task.columns, {}
-        for name in self._filled:
+        for name in self.filled:
             key, written = self._used[name]
             field = columns.fields.get(name)
             if field and not columns.reveals_target(field):

@@ -1,9 +1,9 @@
 """Successive halving over candidates that arrive in several rounds (ASHA, arXiv 1810.05934).
 
-Each rung has twice the rows of the one below. A new candidate is scored on the first rung, and is promoted while it
-is in the better half of all that ever reached its rung. So a round of poor candidates costs little, and a leader
-of an earlier round is neither scored again nor dropped for a few unlucky rows. At the end, the calls that are
-left go to a final between the leaders, on more rows.
+Each rung has twice the rows of the one below. A new candidate is scored on the first rung, and is promoted while
+it is in the better half of all that ever reached its rung. So a round of poor candidates costs little, and a
+leader of an earlier round is neither scored again nor dropped for a few unlucky rows. At the end, the calls that
+are left go to a final between the leaders, on more rows.
 """
 
 import math
@@ -34,13 +34,18 @@ class Schedule(NamedTuple):
         return sorted({min(self.first_rung * 2**rung, self.rows) for rung in range(_RUNGS)})
 
     @property
+    def final(self) -> int:
+        """The calls of a final on twice the rows of the top rung."""
+        top = self.rungs[-1]
+        return min(_FINALISTS, self.given + sum(self.rounds)) * (min(2 * top, self.rows) - top)
+
+    @property
     def calls(self) -> int:
-        """An upper bound, with a final on twice the rows of the top rung."""
+        """An upper bound. Most searches promote fewer candidates than it allows for."""
         rungs = self.rungs
         added = [rows - below for below, rows in zip([0, *rungs], rungs, strict=False)]
         climbing = sum(math.ceil(new / 2**rung) * rows for new in self.rounds for rung, rows in enumerate(added))
-        final = min(_FINALISTS, self.given + sum(self.rounds)) * (min(2 * rungs[-1], self.rows) - rungs[-1])
-        return self.given * rungs[-1] + len(self.rounds) * self.feedback + climbing + final
+        return self.given * rungs[-1] + len(self.rounds) * self.feedback + climbing + self.final
 
 
 def full_schedule(rows: int, given: int, rounds: Sequence[int], feedback: int) -> Schedule:

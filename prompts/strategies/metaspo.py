@@ -8,39 +8,35 @@ The functions at the end bound the calls of each loop. Both the printed plan and
 """
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from lmbase.tasks.grading import Trial
 from lmbase.tasks.results import failed_rows
 from prompts import racing
-from prompts.config import MAX_GROWTH, SearchConfig
+from prompts.config import SearchConfig
 from prompts.lineage import Candidate
 from prompts.splits import Prompts, Split
 from prompts.strategies.base import SearchContext, SearchStrategy
-from prompts.writers import Failure, ProposalRequest
+from prompts.writers.base import GradedRow
 
 log = logging.getLogger(__name__)
 _USER_FAILURES, _SYSTEM_FAILURES = 3, 2  # how many of each task's failures the optimizer sees per candidate
 
 
 class MetaSPOSearch(SearchStrategy):
+    optimizer_calls = 2
+
     def __init__(self, context: SearchContext, name: str, system: str, prompts: Prompts) -> None:
         """Scores the given prompts."""
         super().__init__(context, name, system, prompts)
-        self._max_system_length = self.config.max_characters or len(system) + MAX_GROWTH
         self._hit_max_calls = False
         given = [{user: [self._trial(split, user)] for user in beam} for split, beam in self.beams.items()]
         racing.race(self.grader, given, "Scoring the given prompts", exhaustive=True)
         for split, beam in self.beams.items():
             graded = self.grader.grade([self._trial(split, user) for user in beam], "Scoring")
             failed_rows(split.task, [graded], "searching")
-        if name == "search" and (count := self.grader.base.usage["cut_off_thinking"]):
-            log.warning(
-                f"{count:,} of the first {self.calls:,} replies were truncated while thinking, and score 0. "
-                "Consider stopping the search, raising `model.max_tokens`, and setting a new `output`."
-            )
+        self.warn_of_truncated_thinking()
         self._trim_beams()
         self.system.score, self.system.chosen = self._score(), True
         self.system.rows = sum(len(trial.cases) for trial in self._beam_trials(self.system))
@@ -90,9 +86,8 @@ class MetaSPOSearch(SearchStrategy):
         members = [(split, user) for split, beam in self.beams.items() for user in beam[:parents]]
         requests, owners = [], []
         for (split, user), failures in zip(members, self._failures(members, stage), strict=True):
-            max_length = max(map(len, split.task.prompts)) + MAX_GROWTH
-            for shown in self._sample_failures(failures, children, _USER_FAILURES) if failures else ():
-                requests.append(ProposalRequest(user, split.task, self.system.text, max_length, shown))
+            for shown in self.sample_failures(failures, children, _USER_FAILURES) if failures else ():
+                requests.append(self.user_request(split, user, shown))
                 owners.append(split)
         races: dict[Split, racing.CandidateTrials] = {}
         for split, child in zip(
@@ -110,18 +105,18 @@ class MetaSPOSearch(SearchStrategy):
         """The outer loop. Returns whether there was a failure to learn from."""
         stage = f"{self.name.capitalize()}, round {self.rounds}: system prompts"
         members = [(split, user) for split, beam in self.beams.items() for user in beam]
-        by_task: dict[Split, list[Failure]] = {}
+        by_task: dict[Split, list[GradedRow]] = {}
         for (split, _), failures in zip(members, self._failures(members, stage), strict=True):
             by_task.setdefault(split, []).extend(failures)
-        samples = [self._sample_failures(found, children, _SYSTEM_FAILURES) for found in by_task.values() if found]
+        samples = [self.sample_failures(found, children, _SYSTEM_FAILURES) for found in by_task.values() if found]
         if not samples:
             return False
-        system, keep, requests = self.system, [passage.strip() for passage in self.config.keep], []
+        requests = []
         for per_task in zip(*samples, strict=True):
             # The tasks are interleaved in random order, since a guided optimizer sees only the first few failures.
             order = self.random.sample(per_task, len(per_task))
             shown = [sample[index] for index in range(_SYSTEM_FAILURES) for sample in order if index < len(sample)]
-            requests.append(ProposalRequest(system, None, system.text, self._max_system_length, shown, keep=keep))
+            requests.append(self.system_request(self.system, shown))
         proposed = filter(None, self.proposer.propose(requests, self.beams, self.rounds, stage))
         trials = {child: self._beam_trials(child) for child in proposed}
         [finalists] = racing.race(self.grader, [trials], stage, exhaustive=self.config.is_exhaustive)
@@ -133,7 +128,7 @@ class MetaSPOSearch(SearchStrategy):
 
     def _affordable(self, wanted: int, cost: Callable[[int], int], reserved: int = 0) -> int:
         """The largest number of candidates, up to `wanted`, whose step is sure to stay within `max_calls`."""
-        remaining = (self.config.max_calls or math.inf) - self.calls - reserved
+        remaining = self.calls_left - reserved
         count = max((count for count in range(1, wanted + 1) if cost(count) <= remaining), default=0)
         self._hit_max_calls |= count < wanted
         return count
@@ -163,18 +158,12 @@ class MetaSPOSearch(SearchStrategy):
             for user in beam:
                 user.chosen = True
 
-    def _failures(self, members: Sequence[tuple[Split, Candidate]], stage: str) -> list[list[Failure]]:
+    def _failures(self, members: Sequence[tuple[Split, Candidate]], stage: str) -> list[list[GradedRow]]:
         trials = [self._trial(split, user)._replace(cases=split.feedback) for split, user in members]
         return [
-            [Failure(trial.task, trial.prompt, g) for g in grades if not g.reply.failure and g.score < 1]
+            [GradedRow(trial.task, trial.prompt, g) for g in grades if not g.reply.failure and g.score < 1]
             for trial, grades in zip(trials, self.grader.grade(trials, f"{stage}, finding failures"), strict=True)
         ]
-
-    def _sample_failures(self, failures: list[Failure], count: int, size: int) -> list[list[Failure]]:
-        """`count` samples, which overlap only when the failures run out. The worst come first, ties at random."""
-        pool = sorted(self.random.sample(failures, len(failures)), key=lambda failure: failure.grade.score)
-        size = min(size, len(pool))
-        return [[pool[(sample * size + index) % len(pool)] for index in range(size)] for sample in range(count)]
 
 
 def adaptation_cost(split: Split, prompts: int, rounds: int, config: SearchConfig) -> tuple[int, int]:

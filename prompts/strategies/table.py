@@ -2,5 +2,6 @@
 
 from prompts.strategies.base import SearchStrategy
 from prompts.strategies.metaspo import MetaSPOSearch
+from prompts.strategies.pool import PoolSearch
 
-STRATEGIES: dict[str, type[SearchStrategy]] = {"metaspo": MetaSPOSearch}
+STRATEGIES: dict[str, type[SearchStrategy]] = {"pool": PoolSearch, "metaspo": MetaSPOSearch}
