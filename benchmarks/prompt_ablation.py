@@ -3,8 +3,8 @@
     python -m benchmarks.prompt_ablation SENTIMENT --writer http://127.0.0.1:8091/v1
 
 Whole searches are too noisy to compare at an affordable number of seeds, so this measures their two halves apart.
-First it scores the prompts that each kind of request gets from the optimizer. Then it replays each way of selecting
-many times on those prompts' stored grades, and scores its choice on rows that it did not see.
+First it scores the prompts that each kind of request gets from the optimizer. Then it replays each way of
+selecting many times on those prompts' stored grades, and scores its choice on rows that it did not see.
 """
 
 import argparse
@@ -180,9 +180,8 @@ def replay_selections(scores, probabilities, replays):
     for name, results in found.items():
         gaps = [own[0] - other[0] for own, other in zip(results, found["Ladder"], strict=True)]
         score, calls = map(fmean, zip(*results, strict=True))
-        print(
-            f"{name:<36}{score:.1f} ({fmean(gaps):+.1f} ± {stdev(gaps) / math.sqrt(replays):.1f}), {calls:.0f} calls"
-        )
+        error = stdev(gaps) / math.sqrt(replays)
+        print(f"{name:<36}{score:.1f} ({fmean(gaps):+.1f} ± {error:.1f}), {calls:.0f} calls")
 
 
 def main():

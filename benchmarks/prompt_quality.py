@@ -1,141 +1,141 @@
-"""MetaSPO vs GEPA at equal calls, and vs a chain-of-thought prompt, on tasks that neither search saw.
+"""Trimtab's searches beside GEPA at equal calls, scored on rows or tasks that no search saw.
 
     pip install gepa==0.1.4
-    python benchmarks/prompt_quality.py TASKS --source a b c d --unseen e f g
+    python -m benchmarks.prompt_quality sentiment TASKS --writer http://127.0.0.1:8091/v1
+    python -m benchmarks.prompt_quality sql ROWS --writer http://127.0.0.1:8091/v1 --base http://127.0.0.1:8092/v1
 
-TASKS has a folder for each task, with train.jsonl and test.jsonl, and user_prompts.json, which lists each
-task's user prompts. Replies are cached, so the command resumes.
+Replies are cached, so the command resumes, and seeds can run in separate processes.
 """
 
 import argparse
-import json
 import logging
 from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
 
-import gepa
-from gepa.adapters.default_adapter.default_adapter import DefaultAdapter, EvaluationResult
-
+from benchmarks import gepa_search, prompt_tasks
 from lmbase.chat.calls import open_replies
 from lmbase.chat.config import ChatModelConfig
-from lmbase.chat.requests import Request
-from lmbase.data.messages import turn
-from lmbase.tasks import slots
-from prompts.config import DEFAULT_SYSTEM_PROMPT, PromptSettings
-from prompts.lineage import Lineage
+from lmbase.tasks.grading import Grader
+from prompts import scores
+from prompts.config import BEFORE, DEFAULT_SYSTEM_PROMPT, PromptSettings
 from prompts.roles import ModelRoles
 from prompts.splits import split_tasks
-from prompts.writers import GuidedWriter, ProposalRequest
-from trimtab import MetaSPO, Task
+from prompts.strategies.cells import interleaved, trials_of
+from trimtab import MetaSPO
 
-CHAIN_OF_THOUGHT = "Let's think step by step."
-# GEPA gets the help that a small optimizer gets from Trimtab: a short request and a prefilled reply.
-REFLECTION = (
-    "An assistant has this system prompt: <curr_param>\n\nHere are its replies, with feedback.\n\n<side_info>"
-    "Write a short new system prompt that tells the assistant a rule for all its future replies."
-)
-
-
-class BatchedAdapter(DefaultAdapter):
-    """GEPA's own adapter, with each batch's replies generated together beforehand."""
-
-    def __init__(self, base, metric):
-        super().__init__(lambda chat: self.ask([chat])[0].spoken, self.grade)
-        self.base, self.metric = base, metric
-
-    def ask(self, chats):
-        return self.base.ask([Request(chat, stop=self.metric.stop) for chat in chats])
-
-    def evaluate(self, batch, candidate, capture_traces=False):
-        self.ask([[turn("system", candidate["system"]), turn("user", row["input"])] for row in batch])
-        return super().evaluate(batch, candidate, capture_traces)
-
-    def grade(self, row, reply):
-        if self.metric.read(reply) == row["answer"]:
-            return EvaluationResult(1.0, "Right.")
-        return EvaluationResult(0.0, f'Wrong. The expected reply is one word long: "{row["answer"]}".')
+# Both are model-written, from the description of the tasks, and were not tuned.
+FIXED = {
+    "sentiment": "You are a sentiment classifier. Read the text, decide whether the opinion that you are asked "
+    "about is positive or negative, and reply with exactly one word: positive or negative. Do not explain.",
+    "sql": "You translate questions into SQLite. Reply with one SELECT query and nothing else. Use only the table "
+    "and columns in the schema, and filter with WHERE on the values in the question.",
+}
+ROWS = 200  # the training rows of all the source tasks together
 
 
-def run_gepa(source, unseen, search, models, cache, calls):
-    """On MetaSPO's feedback and validation rows, each under all of its task's user prompts."""
-    splits, _ = split_tasks(source, unseen, PromptSettings(search=search, evaluation={"rows": 100}))
-    train, validation = (
-        [
-            {"input": slots.fill(prompt, case.slots), "answer": case.targets[0]}
-            for split in splits
-            for case in getattr(split, part)
-            for prompt in split.task.prompts
-        ]
-        for part in ("feedback", "validation")
-    )
-    roles = ModelRoles({role: ChatModelConfig(**model) for role, model in models.items()}, source, guided=True)
-    writer, proposal = GuidedWriter(), ProposalRequest(Lineage().start("", None, ""), None, "", 0)
-    form = writer.rewrite(proposal, "")
-    with open_replies(cache) as database:
-        base, optimizer = roles.callers(database).values()
+class Benchmark(NamedTuple):
+    source: list
+    unseen: list
+    models: dict
+    calls: int
+    gepa_rows: int  # the size of GEPA's validation set
 
-        def reflect(text):
-            while True:
-                draw = str(optimizer.usage["calls"])
-                request = Request([turn("user", text)], draw, form.stop, form.opening)
-                if written := writer.read_prompt(proposal, request, *optimizer.ask([request])):
-                    return f"```\n{written}\n```"
 
-        result = gepa.optimize(
-            seed_candidate={"system": DEFAULT_SYSTEM_PROMPT},
-            trainset=train,
-            valset=validation,
-            adapter=BatchedAdapter(base, source[0].metric),
-            reflection_lm=reflect,
-            reflection_prompt_template=REFLECTION,
-            stop_callbacks=lambda state: base.usage["calls"] >= calls,
+def benchmark_of(options):
+    optimizer = prompt_tasks.writer(options.writer)
+    if options.kind == "sql":
+        base = prompt_tasks.served(options.base, "base", [";", "\n\nThis"], max_tokens=48)
+        return Benchmark(
+            [prompt_tasks.sql_task(options.data)], [], {"base": base, "optimizer": optimizer}, 600, 32
         )
-    return result.best_candidate["system"], base.usage["calls"], optimizer.usage["calls"]
+    source, unseen = (
+        prompt_tasks.sentiment_tasks(options.data, names)
+        for names in (prompt_tasks.DEVELOPMENT, prompt_tasks.UNSEEN)
+    )
+    models = {"base": {"name": prompt_tasks.BASE, "max_tokens": 12}, "optimizer": optimizer}
+    return Benchmark(source, unseen, models, 1000, 64)
 
 
-def show(table):
-    for name, task in [*table["tasks"].items(), ("mean", table["mean"])]:
-        print(f"{name} (majority {100 * task['majority']:.1f})")
-        for column, found in task["prompts"].items():
-            gain = [found["gain"], *found["interval"]] if "gain" in found else []
-            words = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in gain)) if gain else ""
-            print(f"  {column:<18}{100 * found['score']:5.1f}  {found['unparsed']:4.0%} unparsed  {words}")
+def search(method, benchmark, seed, cache):
+    """The prompt that it finds, and its calls of the base model and of the optimizer."""
+    source, _, models, calls, gepa_rows = benchmark
+    if method == "gepa":
+        return gepa_search.search(source, models, cache, seed, calls, gepa_rows, ROWS // len(source))
+    settings = {
+        "pool": {"strategy": "pool", "max_calls": calls, "rows": ROWS // len(source)},
+        "pool-half": {
+            "strategy": "pool",
+            "max_calls": calls // 2,
+            "rows": ROWS // len(source),
+            "system_candidates": 4,
+        },
+        # With as many rows as the others, it could afford only a few candidates.
+        "metaspo": {"max_calls": calls, "rows": 64 // len(source), "system_candidates": 4},
+    }[method]
+    result = MetaSPO(**models, cache=cache, seed=seed, guided=True, user_candidates=0, **settings).run(
+        source, rows=2
+    )
+    return (
+        result.system_prompt,
+        result.metrics["search"]["base_calls"],
+        result.metrics["calls"]["optimizer"]["calls"],
+    )
+
+
+def test(benchmark, prompts, cache):
+    """Each task's grades under each prompt. Every test row is answered once, under one of the user prompts."""
+    tasks = benchmark.unseen or benchmark.source
+    _, splits = split_tasks([], tasks, PromptSettings(search={"rounds": 0}))
+    roles = ModelRoles({"base": ChatModelConfig(**benchmark.models["base"])}, tasks, guided=None)
+    graded = {split.task: {} for split in splits}
+    with open_replies(cache) as database:
+        grader = Grader(roles.callers(database)["base"], None, lambda *_: None)
+        for name, text in prompts.items():
+            for split in splits:
+                trials = trials_of(text, interleaved([split], "test")[: len(split.test)])
+                graded[split.task][name] = [[grade for grades in grader.grade(trials, "") for grade in grades]]
+    return graded
+
+
+def show(graded, runs, methods):
+    table = scores.table(graded)["mean"]
+    print(f"Majority baseline: {'none' if table['majority'] is None else round(100 * table['majority'], 1)}")
+    for name, found in table["prompts"].items():
+        print(f"{name:<14}{100 * found['score']:5.1f}  {found['unparsed']:4.0%} unparsed  {runs.get(name, '')}")
+    for method in methods:
+        # A method's seeds are averaged within each row, as several user prompts are.
+        sides = {BEFORE: "gepa", method: method}
+        pooled = {
+            task: {side: [own[name][0] for name in own if name.split()[0] == of] for side, of in sides.items()}
+            for task, own in graded.items()
+        }
+        mean = fmean(found["score"] for name, found in table["prompts"].items() if name.split()[0] == method)
+        line = f"Mean of {method}: {100 * mean:.1f}"
+        print(scores.verdict(f"{line}. Beside GEPA", scores.table(pooled), method) if "gepa" in methods else line)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tasks", type=Path)
-    parser.add_argument("--source", nargs="+", required=True)
-    parser.add_argument("--unseen", nargs="+", required=True)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--optimizer", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    parser.add_argument("kind", choices=list(FIXED))
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--writer", required=True, help="the URL of the server of the optimizer")
+    parser.add_argument("--base", help="for sql, the URL of the server of the base model")
+    parser.add_argument("--methods", nargs="+", default=["pool", "pool-half", "metaspo", "gepa"])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--cache", type=Path, default=Path("runs/prompt-quality.sqlite"))
     options = parser.parse_args()
     logging.basicConfig(format="%(asctime)s %(message)s")
-    logging.getLogger("prompts").setLevel(logging.INFO)
 
-    prompts = json.loads((options.tasks / "user_prompts.json").read_text(encoding="utf-8"))
-
-    def task(name):
-        files = {part: options.tasks / name / f"{part}.jsonl" for part in ("train", "test")}
-        return Task(name, prompt=prompts[name], **files)
-
-    source, unseen = (list(map(task, names)) for names in (options.source, options.unseen))
-    models = {"base": {"name": options.model, "max_tokens": 12}, "optimizer": {"name": options.optimizer}}
-    search = {"rounds": 2, "system_candidates": 6, "user_candidates": 1, "rows": 32}
-
-    ours = MetaSPO(**models, cache=options.cache, **search).run(source, unseen, rows=100)
-    calls = ours.metrics["search"]["base_calls"]
-    print(f"MetaSPO, {calls} and {ours.metrics['calls']['optimizer']['calls']} calls: {ours.system_prompt!r}")
-    show(ours.metrics["unseen"])
-    print(*ours.metrics["verdicts"], sep="\n", flush=True)
-    theirs, *counts = run_gepa(source, unseen, search, models, options.cache, calls)
-    print("GEPA, {} and {} calls: {!r}".format(*counts, theirs), flush=True)
-
-    scorer = MetaSPO(models["base"], cache=options.cache, rounds=0)
-    rivals = {"MetaSPO": ours.system_prompt, "GEPA": theirs, "chain of thought": CHAIN_OF_THOUGHT}
-    show(scorer.run(unseen=unseen, rows=100, compare=rivals).metrics["unseen"])
-    direct = scorer.run(unseen=unseen, rows=100, system_prompt=theirs, compare={"MetaSPO": ours.system_prompt})
-    print("Over GEPA:", *direct.metrics["verdicts"])
+    benchmark, runs = benchmark_of(options), {}
+    for seed in options.seeds:
+        for method in options.methods:
+            runs[f"{method} {seed}"] = found = search(method, benchmark, seed, options.cache)
+            print(method, seed, found, flush=True)
+    prompts = {BEFORE: DEFAULT_SYSTEM_PROMPT, "fixed": FIXED[options.kind]} | {
+        n: run[0] for n, run in runs.items()
+    }
+    show(test(benchmark, prompts, options.cache), {name: run[1:] for name, run in runs.items()}, options.methods)
 
 
 if __name__ == "__main__":

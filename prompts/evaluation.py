@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 from lmbase.chat.notes import FailedRow
 from lmbase.data.records import place_of
 from lmbase.tasks.grading import Grader, Trial
-from lmbase.tasks.metrics import Grade
+from lmbase.tasks.metrics import Case, Grade
 from lmbase.tasks.results import Graded, failed_rows, row_results
 from lmbase.tasks.task import Task
 from prompts import scores
@@ -35,6 +35,7 @@ class PromptEvaluator:
     def __init__(self, context: SearchContext, graders: Mapping[str, Grader]) -> None:
         """`graders` has one for each model by its name, beginning with the base model's."""
         self._context, self._grader, self._graders = context, context.grader, graders
+        self.examples: Mapping[Split, tuple[Case, ...]] = {}  # selected by the search, for the `after` column
         self.answers: list[dict[str, Any]] = []
         self.row_results: list[dict[str, Any]] = []
 
@@ -61,7 +62,7 @@ class PromptEvaluator:
         grader, tasks = self._graders[model], dict[Task, dict[str, list[list[Grade]]]]()
         place = {"table": name} | ({} if grader is self._grader else {"model": model})
         for column, (system, prompts) in columns.items():
-            trials = _test_trials(system, prompts)
+            trials = _test_trials(system, prompts, self.examples if column == AFTER else {})
             stage = f"Testing {name}: {column}" + ("" if is_alone else f", {model}")
             for trial, grades in zip(trials, grader.grade(trials, stage), strict=True):
                 tasks.setdefault(trial.task, {}).setdefault(column, []).append(grades)
@@ -146,5 +147,9 @@ def _without(failed: Mapping[int, FailedRow], columns: Mapping[str, Graded]) -> 
     }
 
 
-def _test_trials(system: str, prompts: Prompts) -> list[Trial]:
-    return [Trial(split.task, system, text, split.test) for split in prompts for text in prompts[split]]
+def _test_trials(system: str, prompts: Prompts, examples: Mapping[Split, tuple[Case, ...]] = {}) -> list[Trial]:
+    return [
+        Trial(split.task, system, text, split.test, examples.get(split))
+        for split in prompts
+        for text in prompts[split]
+    ]

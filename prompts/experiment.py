@@ -4,15 +4,17 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lmbase.chat.calls import Caller, open_replies
 from lmbase.chat.notes import ReplyNotes
+from lmbase.data.messages import Turns
 from lmbase.errors import InputError
 from lmbase.progress import Progress
 from lmbase.tasks.grading import Grader, Trial, check_scoring
+from lmbase.tasks.quoting import quoted
 from lmbase.tasks.results import failed_row, note_truncated
 from lmbase.tasks.system_prompts import SystemTemplates
 from lmbase.tasks.task import Task
@@ -33,6 +35,7 @@ from prompts.writers.guided import GuidedWriter
 log = logging.getLogger(__name__)
 _TABLES = {"source": "source tasks", "unseen": "unseen tasks", "adaptation": "unseen tasks after adaptation"}
 _FIXES = {"cut_off": "Raise `optimizer_model.max_tokens`.", "too_long": "Raise `search.max_characters`."}
+_FIXES["rule_dropped"] = "Try a stronger optimizer, or set `search.rewrite: true` if your rules may be dropped."
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Result:
     metrics: dict[str, Any]
     lineage: list[dict[str, Any]]  # every candidate prompt
     answers: list[dict[str, Any]]  # each test row's messages exactly as they were sent, with the reply and score
+    # By task name: the few-shot examples that the search selected, as the messages that precede each row's.
+    examples: dict[str, Turns] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"Result(system_prompt={self.system_prompt!r}, verdicts={self.metrics['verdicts']!r})"
@@ -145,6 +150,7 @@ class Experiment:
             stop_reason = grader.search(search.run) if isinstance(grader, ReservingGrader) else search.run()
             metrics["search"] = _search_summary(search, stop_reason, context.lineage)
             systems[AFTER], best = search.system.text, search.best_user_prompts
+            evaluator.examples = search.examples
 
         tested = systems | settings.evaluation.compare
         if self._source:
@@ -161,11 +167,16 @@ class Experiment:
         metrics["verdicts"] = _verdicts(metrics, changed)
         users = {split.task.name: text for split, [text] in best.items()}
         lineage = list(map(asdict, context.lineage))
-        return Result(systems.get(AFTER, systems[BEFORE]), users, metrics, lineage, evaluator.answers)
+        examples = {
+            split.task.name: Trial(split.task, "", best[split][0], [], cases).example_turns()
+            for split, cases in evaluator.examples.items()
+        }
+        return Result(systems.get(AFTER, systems[BEFORE]), users, metrics, lineage, evaluator.answers, examples)
 
 
 def _search_summary(search: SearchStrategy, stop_reason: str, lineage: Lineage) -> dict[str, Any]:
-    proposed = [candidate for candidate in lineage if candidate.round]
+    proposed = [candidate for candidate in lineage if candidate.round and candidate.kind != "examples"]
+    protected = search.protected(search.system)
     rejected = Counter(candidate.rejected for candidate in proposed if candidate.rejected)
     if rejected.total() > len(proposed) / 2:
         [(reason, _)] = rejected.most_common(1)
@@ -180,20 +191,31 @@ def _search_summary(search: SearchStrategy, stop_reason: str, lineage: Lineage) 
         "candidates": len(proposed),
         "rejected": dict(rejected),
         "system_prompt_changed": search.system.round > 0,
+        "strategy": search.config.chosen_strategy,
+        "reworded": [list(pair) for pair in protected.changes(search.system.text)] if protected else [],
+        "selected_examples": {split.task.name: len(cases) for split, cases in search.examples.items()},
     }
 
 
 def _verdicts(metrics: Mapping[str, Any], with_new_users: set[str]) -> list[str]:
     """`with_new_users` names the tables whose `after` column has other user prompts than the given ones."""
-    is_new = metrics.get("search", {}).get("system_prompt_changed")
-    verdicts = ["The search kept the starting system prompt."] if "search" in metrics and not is_new else []
+    search = metrics.get("search", {})
+    is_new = search.get("system_prompt_changed")
+    verdicts = ["The search kept the starting system prompt."] if search and not is_new else []
+    verdicts += [
+        f"Check that this rewording keeps your meaning: {quoted(old)} became {quoted(new)}"
+        for old, new in search.get("reworded", ())
+    ]
     for name in (name for name in _TABLES if name in metrics):
         subjects = {column: f"`{column}`" for column in metrics[name]["mean"]["prompts"] if column != BEFORE}
-        if is_new:
-            subjects[AFTER] = "The new system prompt" + " and the best user prompts" * (name in with_new_users)
-        elif name not in with_new_users:
+        changes = {
+            "the new system prompt": is_new,
+            "the best user prompts": name in with_new_users,
+            "the selected examples": name == "source" and search.get("selected_examples"),
+        }
+        if AFTER in subjects and (subject := " and ".join(change for change in changes if changes[change])):
+            subjects[AFTER] = subject.capitalize()
+        else:
             subjects.pop(AFTER, None)
-        elif AFTER in subjects:
-            subjects[AFTER] = "The best user prompts"
         verdicts += scores.verdicts(subjects, _TABLES[name], metrics[name])
     return list(dict.fromkeys(verdicts))

@@ -10,7 +10,7 @@ from lmbase.chat.config import as_section
 from lmbase.errors import InputError
 from lmbase.jobs import Job
 from lmbase.metrics.thresholds import Measurable
-from lmbase.pinning import pinned
+from lmbase.pinning import FIRST_TRIAL, pinned
 from lmbase.progress import Progress
 from lmbase.rewards.functions import code_notes, code_record
 from lmbase.runs import FORMAT_VERSION, REPLIES, ROW_RESULTS, SYSTEM_PROMPT, SYSTEM_PROMPT_DIFF, RunWriter
@@ -18,23 +18,42 @@ from lmbase.section import SettingError
 from lmbase.tasks import stats
 from lmbase.tasks.grading import Trial
 from lmbase.tasks.results import GRADING_REVISION, scoring_digest
-from prompts.config import PromptsRecipe
+from prompts.config import PromptsRecipe, SearchConfig
 from prompts.diffs import diff_text
 from prompts.experiment import Experiment
 from prompts.roles import OTHER, RECIPE_KEYS, ModelRoles
 
 log = logging.getLogger(__name__)
+_FIRST_RELEASE = {"strategy": "metaspo", "rewrite": True}
 
 
 def prepare(recipe: PromptsRecipe, earlier: Mapping[str, Any]) -> Job:
     """Reads the tasks and locates the models. It calls no model and writes nothing."""
+    stored, search = _search_sections(recipe, earlier)
+    recipe = recipe.model_copy(update={"search": search})
     configs, count = recipe.tasks.source + recipe.tasks.unseen, len(recipe.tasks.source)
     tasks = stats.read_tasks(configs, [Path(recipe.output)], has_variables=recipe.variables is not None)
     try:
         recipe.check_judged(is_judged=any(task.is_judged for task in tasks))
     except SettingError as error:
         raise InputError(str(error)) from None
-    return PromptJob(recipe, Experiment(tasks[:count], tasks[count:], recipe, len(recipe.other_models)), earlier)
+    experiment = Experiment(tasks[:count], tasks[count:], recipe, len(recipe.other_models))
+    return PromptJob(recipe.model_copy(update={"search": stored}), experiment, earlier)
+
+
+def _search_sections(recipe: PromptsRecipe, earlier: Mapping[str, Any]) -> tuple[SearchConfig, SearchConfig]:
+    """The `search` section as it is stored, and as it runs.
+
+    The first release stored no strategy. It ran MetaSPO, and rewrote every prompt freely.
+    """
+    search, before = recipe.search, earlier.get("search", {})
+    # A run that failed may be started again with another recipe. The trials of a sweep differ by design.
+    is_same = (earlier.get("system_prompt"), before.get("rounds")) == (recipe.system_prompt, search.rounds)
+    is_first_release = before and "strategy" not in before and (is_same or FIRST_TRIAL in earlier)
+    if is_first_release and search.strategy != "pool" and not search.examples:
+        return search.model_copy(update={"strategy": None}), search.model_copy(update=_FIRST_RELEASE)
+    search = search.model_copy(update={"strategy": search.chosen_strategy})
+    return search, search
 
 
 class PromptJob(Job):
@@ -107,7 +126,8 @@ class PromptJob(Job):
         folder.write(SYSTEM_PROMPT, result.system_prompt)
         if self._recipe.search.rounds:
             folder.write(SYSTEM_PROMPT_DIFF, diff_text(self._recipe.system_prompt, result.system_prompt))
-        folder.write_json("user_prompts.json", {"format_version": FORMAT_VERSION, "prompts": result.user_prompts})
+        users = {"prompts": result.user_prompts} | ({"examples": result.examples} if result.examples else {})
+        folder.write_json("user_prompts.json", {"format_version": FORMAT_VERSION} | users)
         folder.write_lines("lineage.jsonl", result.lineage)
         folder.write_lines("answers.jsonl", result.answers)
         folder.write_lines(ROW_RESULTS, experiment.row_results)

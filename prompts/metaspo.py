@@ -41,7 +41,8 @@ class MetaSPO:
         budget: The most that one search may use, as in `{"tokens": 2_000_000}` or `{"cost": 5.0}`. With a `cache`,
             that includes what the same search used before an interruption.
         seed: Seeds the choice of rows and failures, and a local optimizer's sampling.
-        **search: The keys of a recipe's `search` section, such as `rounds`.
+        **search: The keys of a recipe's `search` section, such as `rounds`. Here `strategy` defaults to `metaspo`,
+            so that a stored `cache` replays. `strategy="pool"` is the search that recipes use.
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class MetaSPO:
             **evaluation: The keys of a recipe's `evaluation` section, such as `compare`.
 
         Returns:
-            An object with `system_prompt`, `user_prompts`, `metrics`, `lineage` and `answers`.
+            An object with `system_prompt`, `user_prompts`, `examples`, `metrics`, `lineage` and `answers`.
         """
         source, unseen = ([tasks] if isinstance(tasks, Task) else list(tasks) for tasks in (source, unseen))
         if not all(isinstance(task, Task) for task in (*source, *unseen)):

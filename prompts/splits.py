@@ -28,6 +28,11 @@ class Split:
     def train(self) -> list[Case]:
         return self.feedback if self.feedback is self.validation else self.feedback + self.validation
 
+    @property
+    def possible_examples(self) -> list[Case]:
+        """Never a validation row, which would then be answered with its own target in the prompt."""
+        return [case for case in (*self.task.examples, *self.feedback) if case.targets]
+
 
 Prompts = Mapping[Split, Sequence[str]]  # each task's user prompts
 
@@ -56,6 +61,12 @@ def split_tasks(
     for one in unseen_splits:
         if evaluation.induced_prompts and not any(case.targets for case in one.feedback):
             raise one.task.error("it has no targets to induce a prompt from. Remove `evaluation.induced_prompts`.")
+    for one in source_splits:
+        if (usable := len(one.possible_examples)) < settings.search.examples:
+            raise one.task.error(
+                f"`search.examples` is {settings.search.examples}, but only {usable} rows with a target are there "
+                "to choose from: a quarter of the training rows, and its own `examples`. Lower it, or add rows."
+            )
     return source_splits, unseen_splits
 
 

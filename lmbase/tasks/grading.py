@@ -31,10 +31,11 @@ class Trial(NamedTuple):
     def messages(self, case: Case) -> Turns:
         """A conversation's own system message is sent only if the trial has no system prompt."""
         system = slots.fill_system(self.system, case.variables) if self.system else case.system
-        messages = [turn("system", system)] if system else []
-        for position, example in enumerate(self.shots):
-            messages += self.task.example_turns(self.prompt, example, position)
-        return messages + self.task.turns(self.prompt, case)
+        return [turn("system", system)] * bool(system) + self.example_turns() + self.task.turns(self.prompt, case)
+
+    def example_turns(self) -> Turns:
+        shots = enumerate(self.shots)
+        return [message for at, case in shots for message in self.task.example_turns(self.prompt, case, at)]
 
     def requests(self) -> list[Request]:
         return list(map(self._request, self.cases))

@@ -10,14 +10,9 @@ from prompts.splits import Split
 SETS = 8
 
 
-def eligible(split: Split) -> list[Case]:
-    """Never a validation row, which would then be answered with its own target in the prompt."""
-    return [case for case in (*split.task.examples, *split.feedback) if case.targets]
-
-
 def candidate_sets(split: Split, size: int, generator: random.Random) -> list[tuple[Case, ...]]:
     """Up to `SETS` random ones. Each covers the targets evenly, since a model favours the labels that it sees."""
-    rows, sets = eligible(split), {}
+    rows, sets = split.possible_examples, {}
     for _ in range(SETS):
         by_target: dict[str, list[Case]] = {}
         for case in generator.sample(rows, len(rows)):

@@ -106,7 +106,7 @@ class PoolSearch(SearchStrategy):
 
     def _select_examples(self, split: Split, calls: float) -> None:
         sets = fewshot.candidate_sets(split, self.config.examples, self.random)
-        if not sets or not (schedule := self._affordable(_example_schedule(split, len(sets)), calls)):
+        if not (schedule := self._affordable(_example_schedule(split, len(sets)), calls)):
             return
         given = self._lineage.start(fewshot.describe(split.task.examples), split.task.name, self.name, "examples")
         shots = {self._lineage.add(fewshot.describe(one), given, 1): one for one in sets[: sum(schedule.rounds)]}

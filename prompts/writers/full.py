@@ -62,6 +62,7 @@ class FullWriter:
         ]
         if proposal.protected:
             rules += _edit_rules(proposal, proposal.protected)
+            rules.append(f"If you cannot write edits, put the whole edited prompt between <{tag}> and </{tag}>.")
             stop = Stop("edits", lambda reply: False)
         else:
             rules.append(f"Put it between <{tag}> and </{tag}>, and write nothing after that.")
@@ -69,7 +70,6 @@ class FullWriter:
         return Request([turn("user", text + "".join(f"\n- {rule}" for rule in rules))], stop=stop)
 
     def read_prompt(self, proposal: ProposalRequest, request: Request, reply: Reply) -> str:
-        """A whole prompt is accepted in place of edits, and is checked in the same way."""
         if reply.cut_off:
             raise UnusableReply("cut_off")
         old, new = _tag("old", proposal), _tag("new", proposal)

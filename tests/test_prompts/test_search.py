@@ -102,7 +102,7 @@ def test_a_faulty_candidate_is_retried_counted_and_never_scored(reply, reason):
 def test_every_system_prompt_holds_the_kept_text_and_fits_the_cap():
     lengths = iter([0, 90, 0, 0])
     optimizer = Optimizer(**HELPFUL, rewrite=lambda prompt, _: f"<prompt>{prompt}{'!' * next(lengths)}</prompt>")
-    settings = {"keep": ["Never {swear}."], "max_characters": 80, "user_candidates": 0}
+    settings = {"keep": ["Never {swear}."], "max_characters": 80, "user_candidates": 0, "rewrite": True}
     result, base = search(optimizer, system_prompt="Help. Never {swear}.", **settings)
     systems = {chat[0]["content"] for chat in base.chats}
     assert len(systems) == 3

@@ -4,6 +4,7 @@ import hashlib
 import json
 import sqlite3
 from contextlib import closing
+from typing import get_args
 
 import pytest
 
@@ -12,7 +13,7 @@ from lmbase.tasks.grading import Trial
 from prompts.config import SearchConfig
 from prompts.strategies.base import SearchStrategy
 from prompts.strategies.table import STRATEGIES
-from prompts.writers import ProposalRequest
+from prompts.writers.base import ProposalRequest
 from tests.test_prompts import scripted
 from trimtab import InputError, MetaSPO
 
@@ -41,7 +42,7 @@ class BestOfN(SearchStrategy):
 
 def test_a_new_strategy_is_one_class_and_one_entry(monkeypatch):
     monkeypatch.setitem(STRATEGIES, "best_of_n", BestOfN)
-    monkeypatch.setattr(SearchConfig, "strategy", "best_of_n")
+    monkeypatch.setattr(SearchConfig, "chosen_strategy", "best_of_n")
     worths = iter([-9, 9, -8])
     optimizer = scripted.Optimizer(rewrite=lambda *_: f"<prompt>[worth {next(worths)}]</prompt>")
     source, unseen = scripted.tasks(2)
@@ -53,9 +54,10 @@ def test_a_new_strategy_is_one_class_and_one_entry(monkeypatch):
         MetaSPO(scripted.Base(), optimizer, rows=16, max_calls=11).run(source)
 
 
-def test_the_strategy_is_not_a_setting():
+def test_the_recipe_key_names_every_entry_of_the_table():
+    assert set(get_args(get_args(SearchConfig.model_fields["strategy"].annotation)[0])) == set(STRATEGIES)
     with pytest.raises(InputError, match=r"`search\.strategy`"):
-        MetaSPO(scripted.Base(), scripted.Optimizer(), strategy="metaspo").run(scripted.tasks(1))
+        MetaSPO(scripted.Base(), scripted.Optimizer(), strategy="gepa").run(scripted.tasks(1))
 
 
 def test_the_package_exports_metaspo():

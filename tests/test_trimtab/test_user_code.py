@@ -13,7 +13,9 @@ from trl.rewards import think_format_reward
 import trimtab
 from lmbase.chat.requests import Reply
 from lmbase.runs import read_lines
-from prompts.writers import Failure, FullWriter, GuidedWriter
+from prompts.writers.base import GradedRow
+from prompts.writers.full import FullWriter
+from prompts.writers.guided import GuidedWriter
 from tests import tiny
 from tests.server import completion
 from trimtab import InputError
@@ -81,7 +83,7 @@ def test_a_function_scores_a_task_without_targets_and_its_feedback_is_shown(proj
 @pytest.mark.parametrize("writer", [FullWriter, GuidedWriter])
 def test_the_optimizer_is_shown_the_feedback(writer):
     task = trimtab.Task("words", train=ROWS, metric=lambda reply, row: (0, "Too loud."))
-    failure = Failure(task, "{input}", task.metric.grade(task.parts["train"].cases[0], Reply("TEA")))
+    failure = GradedRow(task, "{input}", task.metric.grade(task.parts["train"].cases[0], Reply("TEA")))
     proposal = SimpleNamespace(failures=[failure], parent=SimpleNamespace(text=""), task=None, system="")
     assert 'Feedback: "Too loud."' in writer().analysis(proposal).messages[0]["content"]
 

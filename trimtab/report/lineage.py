@@ -37,7 +37,8 @@ def _abridged(pieces: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def _heading(candidate: Mapping[str, Any]) -> str:
-    kind = f"user prompt of {candidate['task']}" if candidate["task"] else "system prompt"
+    subject = "few-shot examples" if candidate["kind"] == "examples" else "user prompt"
+    kind = f"{subject} of {candidate['task']}" if candidate["task"] else "system prompt"
     parts = [f"#{candidate['id']} {kind}"]
     parts += [candidate["search"]] * (candidate["search"] != "search")
     parts.append(f"round {candidate['round']}, from #{candidate['parent']}" if candidate["round"] else "given")

@@ -28,7 +28,7 @@ _STOPS = {
     "no_failures": "stopped early, as the model failed on no feedback row (raise `search.rows` to find failures)",
 }
 _REJECTIONS = {"cut_off": "truncated", "slot_lost": "placeholder missing", "slot_added": "placeholder added"}
-_REJECTIONS["rows_failed"] = "most rows failed under it"
+_REJECTIONS |= {"rows_failed": "most rows failed under it", "keep_changed": "`keep` passage changed"}
 
 
 def show_prompt_results(run: Run) -> None:
