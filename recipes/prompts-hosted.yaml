@@ -1,4 +1,4 @@
-# A system prompt search with a hosted optimizer model. Makes about 100 paid calls with OPENAI_API_KEY.
+# A system prompt search with a hosted optimizer model. Makes about 50 paid calls with OPENAI_API_KEY.
 task: prompts
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_tokens: 12}
 optimizer_model:  # Any OpenAI-compatible server works. The MetaSPO paper uses this model.

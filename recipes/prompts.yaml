@@ -1,4 +1,4 @@
-# Searches for a system prompt for sentiment tasks, with MetaSPO and local models. Takes minutes on a laptop.
+# Searches for a system prompt for sentiment tasks, with local models. Takes minutes on a laptop.
 task: prompts
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, max_tokens: 12}
 optimizer_model: HuggingFaceTB/SmolLM2-360M-Instruct

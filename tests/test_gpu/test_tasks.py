@@ -116,10 +116,11 @@ def test_a_search_runs_on_local_models(model_folder, command):
     rows = [{"input": row["prompt"], "target": row["Kind"]} for row in tiny.LESSONS]
     tasks = {"source": [{"name": "kinds", "train": tiny.write_jsonl(Path("task.jsonl"), rows)}]}
     local = {"name": str(model_folder), "max_tokens": 3}
-    search = {"rounds": 1, "rows": 4, "system_candidates": 1, "user_candidates": 0}
+    search = {"rounds": 1, "rows": 4, "system_candidates": 1, "user_candidates": 0, "examples": 1}
     settings = {"model": local, "optimizer_model": local, "tasks": tasks, "search": search}
     run = trimtab.run({"task": "prompts", "output": "search"} | settings)
-    assert run.metrics["search"]["candidates"] >= 2
+    assert run.metrics["search"]["candidates"] >= 1
+    assert read_lines(run, "lineage.jsonl")[-1]["kind"] == "examples"
     place = run.record["paths"]["base"]
     assert (place["device"].split(":")[0], place["precision"]) == (DEVICE.type, PRECISION)
     assert command("chat", "search", "--max-new-tokens", "3", stdin="tea\n")[0] == 0

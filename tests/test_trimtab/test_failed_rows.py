@@ -98,6 +98,7 @@ def test_a_candidate_that_trips_the_filter_is_rejected_and_its_rival_still_wins(
 
 
 def test_the_search_goes_on_without_an_analysis_but_not_without_any_new_prompt(recipe, server):
+    recipe["search"]["strategy"] = "metaspo"
     override(server, FILTERED, "^writer", "Failure 1")
     run = trimtab.run(recipe)
     assert run.metrics["search"]["system_prompt_changed"]

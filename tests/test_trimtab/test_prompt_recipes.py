@@ -43,6 +43,38 @@ def recipe(server, monkeypatch):
     }
 
 
+def test_a_new_run_stores_its_strategy_and_the_papers_keys_select_the_papers_search(recipe):
+    for strategy, keys in (("pool", {}), ("metaspo", {"search.selection": "exhaustive"})):
+        run = trimtab.run(recipe, {"output": strategy} | keys)
+        assert run.record["recipe"]["search"]["strategy"] == run.metrics["search"]["strategy"] == strategy
+
+
+def test_a_search_that_stored_no_strategy_resumes_as_metaspo_with_free_rewrites(recipe, server):
+    recipe |= {"system_prompt": "Be kind. Be brief."}
+    first = trimtab.run(recipe, {"search.strategy": "metaspo", "search.rewrite": True})
+    expected, asked, record = results("run"), len(server.bodies), first.record
+    assert "kind" not in first.system_prompt
+    for key in ("strategy", "rewrite", "examples"):
+        del record["recipe"]["search"][key]
+    for _ in range(2):  # The first resume stores the recipe again.
+        Path("run/run.json").write_text(json.dumps(record | {"status": "running"}))
+        record = trimtab.run(recipe).record
+        assert (results("run"), len(server.bodies)) == (expected, asked)
+
+
+@pytest.mark.parametrize("echo", ["", 'System prompt: "You'])
+def test_a_guided_server_continues_the_prefill_whether_or_not_it_repeats_it(recipe, server, echo):
+    answer = server.answer
+
+    def continued(body):
+        is_prefilled = body["messages"][-1] == {"role": "assistant", "content": 'System prompt: "You'}
+        return completion(f'{echo} are [worth 9]."\nAnd more') if is_prefilled else answer(body)
+
+    server.answer = continued
+    run = trimtab.run(recipe, {"search.guided": True, "search.user_candidates": 0})
+    assert run.system_prompt == "You are [worth 9]."
+
+
 def results(folder):
     names = ("system_prompt.txt", "user_prompts.json", "lineage.jsonl", "answers.jsonl")
     return {name: Path(folder, name).read_text() for name in names}
@@ -111,7 +143,7 @@ def test_mistakes_exit_2_before_any_call(command, server):
         "search={rounds: 0, rows: 9}": "`search.rows` has no effect",
         "search={rounds: 0}": "`optimizer_model` has no effect",
         "search={system_candidates: 0, max_characters: 99}": "`search.max_characters` has no effect",
-        "search.guided=true": "needs a local optimizer",
+        "search={strategy: pool, beam: 2}": "`search.beam` has no effect",
     }.items():
         status, _, err = command("run", "r.yaml", override)
         assert (status, message in err, KEY in err) == (2, True, False), err

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 from statistics import fmean, stdev
-from types import SimpleNamespace
 
 import pytest
 from scipy import stats
@@ -13,7 +12,8 @@ from trl.rewards import think_format_reward
 import trimtab
 from lmbase.chat.requests import Reply
 from lmbase.runs import read_lines
-from prompts.writers.base import GradedRow
+from prompts.lineage import Lineage
+from prompts.writers.base import GradedRow, ProposalRequest
 from prompts.writers.full import FullWriter
 from prompts.writers.guided import GuidedWriter
 from tests import tiny
@@ -84,7 +84,7 @@ def test_a_function_scores_a_task_without_targets_and_its_feedback_is_shown(proj
 def test_the_optimizer_is_shown_the_feedback(writer):
     task = trimtab.Task("words", train=ROWS, metric=lambda reply, row: (0, "Too loud."))
     failure = GradedRow(task, "{input}", task.metric.grade(task.parts["train"].cases[0], Reply("TEA")))
-    proposal = SimpleNamespace(failures=[failure], parent=SimpleNamespace(text=""), task=None, system="")
+    proposal = ProposalRequest(Lineage().start("", None, ""), None, "", 99, [failure])
     assert 'Feedback: "Too loud."' in writer().analysis(proposal).messages[0]["content"]
 
 
