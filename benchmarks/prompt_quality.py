@@ -32,6 +32,7 @@ FIXED = {
     "and columns in the schema, and filter with WHERE on the values in the question.",
 }
 ROWS = 200  # the training rows of all the source tasks together
+GEPA_ROWS = 64  # in its validation set: the size that did best in `prompt_ablation`
 
 
 class Benchmark(NamedTuple):
@@ -39,29 +40,26 @@ class Benchmark(NamedTuple):
     unseen: list
     models: dict
     calls: int
-    gepa_rows: int  # the size of GEPA's validation set
 
 
 def benchmark_of(options):
     optimizer = prompt_tasks.writer(options.writer)
     if options.kind == "sql":
         base = prompt_tasks.served(options.base, "base", [";", "\n\nThis"], max_tokens=48)
-        return Benchmark(
-            [prompt_tasks.sql_task(options.data)], [], {"base": base, "optimizer": optimizer}, 600, 32
-        )
+        return Benchmark([prompt_tasks.sql_task(options.data)], [], {"base": base, "optimizer": optimizer}, 600)
     source, unseen = (
         prompt_tasks.sentiment_tasks(options.data, names)
         for names in (prompt_tasks.DEVELOPMENT, prompt_tasks.UNSEEN)
     )
     models = {"base": {"name": prompt_tasks.BASE, "max_tokens": 12}, "optimizer": optimizer}
-    return Benchmark(source, unseen, models, 1000, 64)
+    return Benchmark(source, unseen, models, 1000)
 
 
 def search(method, benchmark, seed, cache):
     """The prompt that it finds, and its calls of the base model and of the optimizer."""
-    source, _, models, calls, gepa_rows = benchmark
+    source, _, models, calls = benchmark
     if method == "gepa":
-        return gepa_search.search(source, models, cache, seed, calls, gepa_rows, ROWS // len(source))
+        return gepa_search.search(source, models, cache, seed, calls, GEPA_ROWS, ROWS // len(source))
     settings = {
         "pool": {"strategy": "pool", "max_calls": calls, "rows": ROWS // len(source)},
         "pool-half": {
