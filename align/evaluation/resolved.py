@@ -18,7 +18,7 @@ from lmbase.rewards.reward import Reward
 from lmbase.runs import Run, export_record, run_of_model
 from lmbase.tasks.config import TaskConfig
 from lmbase.tasks.stats import read_tasks
-from lmbase.tasks.system_prompts import SystemTemplates
+from lmbase.tasks.system_prompts import SystemTemplates, sent_as_text
 
 
 class ModelSpec(NamedTuple):
@@ -102,6 +102,8 @@ class ResolvedEvaluation:
         # The reference has the same system prompt, none, or the one that the search started from.
         prompts = {"system_prompt": self.specs["model"].system or ""}
         prompts |= {"reference": self.specs["reference"].system or ""} if searched else {}
+        if searched and prompts["system_prompt"] == searched.system_prompt and (as_text := sent_as_text(searched)):
+            variables = {**as_text, **(variables or {})}
         templates = SystemTemplates(prompts, variables, tasks)
         templates.check_used(recipe.variables)
         return templates

@@ -112,6 +112,14 @@ def stored_values(run: Run) -> tuple[dict[str, str], dict[str, str]]:
     return variables, of_row
 
 
+def sent_as_text(run: Run) -> dict[str, str]:
+    """The `variables` that keep as text whichever braces the search did not fill, such as the optimizer's own."""
+    filled = {name for values in run.record.get(_RECORD_KEY, {}).values() for name in values}
+    prompts = (run.record["recipe"]["system_prompt"], run.system_prompt)
+    found = {slots.name_of(written): written for text in prompts for written in slots.placeholders(text)}
+    return {name: written for name, written in found.items() if name not in filled}
+
+
 def _usable_fields(task: Task) -> list[str]:
     columns = task.columns
     own = [*columns.names, *(("input", "system") if columns.conversation else ())]

@@ -177,3 +177,20 @@ def test_a_search_of_an_earlier_release_resumes_without_any_new_request(server, 
         (run.path / "run.json").write_text(json.dumps(run.record | {"status": "running"}))
         assert read_lines(trimtab.run(recipe), "answers.jsonl") == expected
     assert not server.bodies
+
+
+@pytest.mark.parametrize("settings", [{}, {"variables": {"firm": "Acme"}, "system_prompt": "At {firm}"}])
+def test_braces_that_the_optimizer_wrote_stay_text_when_its_run_is_evaluated(server, settings):
+    task = {"name": "t", "train": str(tiny.write_jsonl(Path("t.jsonl"), ROWS))}
+    recipe, answer = scripted.served_search(server, task) | settings, server.answer
+    recipe["search"]["rewrite"] = True
+    written = settings.get("system_prompt", "Hi") + " Say {plan} and {colour}. [worth 9]"
+    server.answer = lambda body: (
+        answer(body) if body["model"] == "base" else completion(f"<prompt>{written}</prompt>")
+    )
+    recipe["system_prompt"] = recipe.get("system_prompt", "Hi") + " [worth -9]"
+    assert trimtab.run(recipe).system_prompt == written
+    scored = {body["messages"][0]["content"] for body in server.bodies if body["model"] == "base"}
+    server.bodies.clear()
+    trimtab.run({"task": "evaluate", "model": "p", "output": "e"})
+    assert {body["messages"][0]["content"] for body in server.bodies} == scored
