@@ -29,7 +29,7 @@ class TasksConfig(Section):
 class SearchConfig(Section):
     strategy: Literal["pool", "metaspo"] | None = None
     """How to search. `pool` writes each candidate in one call, and promotes the better ones to more rows.
-    `metaspo` is the paper's search. Default: `pool`, unless `selection` or `beam` is changed."""
+    `metaspo` is the paper's search. Default: `pool`, unless `selection` or `beam` is set."""
     rounds: int = Field(default=3, ge=0)
     """The number of search rounds. Each learns from the results of the earlier ones. With 0, the given prompts
     are only scored."""
@@ -68,8 +68,8 @@ class SearchConfig(Section):
 
     @property
     def chosen_strategy(self) -> str:
-        is_papers = self.is_exhaustive or self.beam != SearchConfig.model_fields["beam"].default
-        return self.strategy or ("metaspo" if is_papers else "pool")
+        """Setting `beam` or `selection` to its default counts too, or a sweep over it would mix strategies."""
+        return self.strategy or ("metaspo" if self.model_fields_set & {"beam", "selection"} else "pool")
 
     @property
     def writes_prompts(self) -> bool:

@@ -49,6 +49,15 @@ def test_a_new_run_stores_its_strategy_and_the_papers_keys_select_the_papers_sea
         assert run.record["recipe"]["search"]["strategy"] == run.metrics["search"]["strategy"] == strategy
 
 
+@pytest.mark.parametrize("space", [{"search.beam": [2, 3]}, {"search.selection": ["race", "exhaustive"]}])
+def test_a_sweep_over_one_of_the_papers_keys_runs_the_papers_search_in_every_trial(recipe, space):
+    del recipe["output"], recipe["tasks"]["unseen"]
+    recipe["search"]["rows"] = 4
+    sweep = {"task": "sweep", "recipe": recipe, "space": space, "maximize": "source.mean.prompts.after.score"}
+    trials = trimtab.run(sweep | {"output": "sweep"}).path.glob("trials/*/")
+    assert [trimtab.Run(trial).metrics["search"]["strategy"] for trial in trials] == ["metaspo"] * 2
+
+
 def test_a_search_that_stored_no_strategy_resumes_as_metaspo_with_free_rewrites(recipe, server):
     recipe |= {"system_prompt": "Be kind. Be brief."}
     first = trimtab.run(recipe, {"search.strategy": "metaspo", "search.rewrite": True})
