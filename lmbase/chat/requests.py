@@ -38,12 +38,9 @@ class Request:
     # For a local model: the prompt, already tokenized. The reply then has `ids`, and a sample at temperature 1
     # comes from the model's own distribution, without the top-k or penalties of its generation config.
     tokens: tuple[int, ...] = ()
-    may_fail: bool = (
-        False  # If a server fails on this request alone, the reply has a `failure` and nothing is raised.
-    )
-    tools: tuple[
-        dict[str, Any], ...
-    ] = ()  # the definitions of the tools that the model may call, in OpenAI's form
+    # If a server fails on this request alone, the reply has a `failure` and nothing is raised.
+    may_fail: bool = False
+    tools: tuple[dict[str, Any], ...] = ()  # those that the model may call, in OpenAI's form
 
     @cached_property
     def digest(self) -> bytes:

@@ -79,7 +79,7 @@ class Service:
             "model": self.model("base", concurrency=concurrency),
             "optimizer_model": self.model("writer", concurrency=concurrency),
             "tasks": {"source": [task("a")]},
-            "search": {"rounds": 50, "user_candidates": 1, "system_candidates": 2, "beam": 1},
+            "search": {"rounds": 50, "user_candidates": 1, "system_candidates": 2},
             "output": output,
         } | settings
 
@@ -131,6 +131,8 @@ def test_no_mix_of_faults_and_interruptions_exceeds_the_budget_or_costs_the_fina
     chance, key = random.Random(seed), ("tokens", "cost")[seed % 2]
     service = Service(server, seed, faults=(429, 500, 503, "no usage", "thinking"))
     recipe = service.recipe(concurrency=chance.choice([1, 3, 16]))
+    if seed == 3:
+        recipe["search"]["beam"] = 1  # MetaSPO
     if seed % 3 == 1:
         recipe["tasks"]["source"] = [task("a", rubric="Is it right?")]
         recipe["judge_model"] = service.model("judge")
@@ -171,6 +173,36 @@ def test_a_replay_from_the_final_test_pays_for_nothing_twice_and_picks_the_same_
     (first.path / "run.json").write_text(json.dumps(first.record | {"status": "running"}))
     assert outcome(trimtab.run(recipe)) == before
     assert service.bill() == bill
+
+
+def test_selected_examples_leave_enough_to_test_them_with_a_judge_and_other_models(server, monkeypatch):
+    service, bill = Service(server), []
+
+    def answer(body):  # Examples make a reply better, and its request far longer. A token is one byte.
+        texts = [message["content"] for message in body["messages"]]
+        bill.append(len("".join(texts)) + 1)
+        reply = "superb" if len(texts) > 2 else "poor"
+        reply = f"Score: {5 if 'superb' in texts[0] else 1}" if body["model"] == "judge" else reply
+        return completion(reply, usage={"prompt_tokens": bill[-1] - 1, "completion_tokens": 1})
+
+    def search(output, tokens):
+        bill.clear()
+        run = trimtab.run(recipe | {"budget": {"tokens": tokens}, "output": output})
+        assert sum(bill) <= tokens
+        assert "failed_rows" not in run.metrics
+        return run
+
+    server.answer = answer
+    recipe = service.recipe(judge_model=service.model("judge"), other_models=[service.model("rival")])
+    recipe["search"] = {"examples": 3, "user_candidates": 0, "system_candidates": 0}
+    recipe["tasks"]["source"] = [task("a", rubric="Is it right?", prompt="{input}" + " Which colour?" * 40)]
+    del recipe["optimizer_model"]
+    whole = search("whole", 10**6)
+    assert whole.metrics["search"]["selected_examples"] == {"a": 3}
+    for tokens in (sum(bill) - 1, least(recipe)):
+        assert search(f"cut-{tokens}", tokens).metrics["search"]["stop_reason"] == "budget"
+    assert interrupted(recipe | {"budget": {"tokens": 10**6}}, monkeypatch, 20)
+    assert outcome(search("run", 10**6)) == outcome(whole)
 
 
 def test_a_raised_budget_goes_on_with_the_search_and_a_shared_cache_is_free(server):

@@ -85,9 +85,7 @@ def target_of(answer: Turns) -> str:
     return "\n\n".join(filter(None, (final_answer(message["content"]) for message in answer)))
 
 
-def calling_turns(
-    calls: list[dict[str, Any]],
-) -> Turns:
+def calling_turns(calls: list[dict[str, Any]]) -> Turns:
     """An assistant turn that makes these calls. A server refuses a call that no result follows."""
     called: Message = {"tool_calls": [{"type": "function", "function": call} for call in calls]}
     return _with_call_ids([turn("assistant", "") | called, *[turn("tool", "{}")] * len(calls)])
