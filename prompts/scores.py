@@ -96,7 +96,8 @@ def _in_words(subject: str, mean: Mapping[str, Any]) -> str:
 def verdict(subject: str, results: Mapping[str, Any], column: str) -> str:
     """Says in words how one column of a table compares with `BEFORE`."""
     text = _in_words(subject, mean := results["mean"]["prompts"][column])
-    if worse := [name for name, task in results["tasks"].items() if task["prompts"][column]["verdict"] == "worse"]:
+    worse = [name for name, task in results["tasks"].items() if task["prompts"][column]["verdict"] == "worse"]
+    if worse and len(results["tasks"]) > 1:
         text += f" The score is worse on {', '.join(worse)}."
     if (baseline := results["mean"]["majority"]) is not None and mean["score"] <= baseline:
         text += " The score is no higher than that of always giving the most common answer."

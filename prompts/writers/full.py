@@ -36,7 +36,9 @@ class FullWriter:
 
     def read_analysis(self, request: Request, reply: Reply) -> str:
         """Of a reply that also has a prompt or edits, the words before them."""
-        return reply.spoken if request.stop is None else re.split(r"<(?:prompt|old)\d*>", reply.spoken)[0].strip()
+        if request.stop is None:
+            return reply.spoken
+        return re.split(r"(?:```\w*\s*)?<(?:prompt|old)\d*>", reply.spoken)[0].strip()
 
     def rewrite(self, proposal: ProposalRequest, analysis: str) -> Request:
         tag = _tag("prompt", proposal)
@@ -73,13 +75,16 @@ class FullWriter:
         if reply.cut_off:
             raise UnusableReply("cut_off")
         old, new = _tag("old", proposal), _tag("new", proposal)
-        pair = rf"<{old}>({_without(old)})</{old}>\s*<{new}>({_without(new)})</{new}>"
+        # Words such as "Replace with:" may come between the two.
+        pair = rf"<{old}>({_without(old)})</{old}>[^<]{{0,200}}<{new}>({_without(new)})</{new}>"
         if proposal.protected and (edits := re.findall(pair, reply.spoken, re.DOTALL)):
             if (edited := apply_edits(proposal.parent.text, edits)) is None:
                 raise UnusableReply("passage_not_found")
             return edited
         if (written := _between(_tag("prompt", proposal), reply.spoken)) is None:
             raise UnusableReply("untagged")
+        if proposal.protected and not proposal.parent.text.startswith("```"):
+            return re.sub(r"(?s)\A\s*(`{3,})\w*\n(.*)\n\1\s*\Z", r"\2", written)
         return written
 
 
@@ -95,8 +100,10 @@ def _edit_rules(proposal: ProposalRequest, protected: ProtectedPrompt) -> list[s
     old, new = _tag("old", proposal), _tag("new", proposal)
     rules = [
         "Its other rules govern cases that you are not shown. Delete and move none of its sentences.",
-        "You may add sentences. You may also reword one that caused a failure, if at least half of its words "
-        "stay, it has no number, and it neither forbids nor requires anything. "
+        "You may add sentences and list items, but none that overrides a rule. Start a new section only where "
+        "another ends.",
+        "You may also reword a sentence that caused a failure, if at least half of its words stay, it has no "
+        "number, it neither forbids nor requires anything, and it is not in a section on safety or policy. "
         f"At most {protected.max_reworded} sentences can be reworded in all.",
         f"Write each edit as <{old}>a passage that occurs once</{old}><{new}>what replaces it</{new}>. To add a "
         f"sentence, repeat the passage before it. With nothing in <{old}>, it is added at the end.",

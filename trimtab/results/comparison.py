@@ -1,5 +1,6 @@
 """What `trimtab compare` found."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,7 +33,11 @@ def settings_table(found: Mapping[str, Any]) -> Table:
     for column in table.columns:
         column.overflow = "fold"
     for key, values in found["settings"].items():
-        table.add_row(*row_of(key, *("-" if value is None else start_of(str(value)) for value in values)))
+        texts = ["-" if value is None else str(value) for value in values]
+        # Long texts, such as two versions of a system prompt, are shown from just before their first difference.
+        if (shared := len(os.path.commonprefix(texts))) > 200:
+            texts = [f"…{text[shared - 60 :]}" for text in texts]
+        table.add_row(*row_of(key, *map(start_of, texts)))
     return table
 
 

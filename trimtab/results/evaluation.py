@@ -114,7 +114,7 @@ def verdicts(metrics: Mapping[str, Any], results: Sequence[ExampleResult]) -> li
         system = beside["system_prompt"]
         sentences.append(
             f"The reference is {beside['model']}"
-            + (f", under the system prompt {quoted(system, 80)}." if system else ".")
+            + (f", under the system prompt {quoted(system, 80)}." if system else ", with no system prompt set.")
         )
     if empty := metrics.get("empty_answers"):
         sentences.append(f"{empty:,} of the model's {values['stop_rate_rows']:,} answers are empty.")

@@ -25,7 +25,8 @@ _STOPS = {
     "rounds": "ran all its rounds",
     "max_calls": "was limited by `search.max_calls`",
     "budget": "was stopped by `budget` (raise it and run again to go on)",
-    "no_failures": "stopped early, as the model failed on no feedback row (raise `search.rows` to find failures)",
+    "no_failures": "stopped early, as the model failed on no feedback row (to find failures, raise `search.rows` "
+    "and set a new `output`)",
 }
 _REJECTIONS = {"cut_off": "truncated", "slot_lost": "placeholder missing", "slot_added": "placeholder added"}
 _REJECTIONS |= {"rows_failed": "most rows failed under it", "keep_changed": "`keep` passage changed"}
@@ -125,10 +126,13 @@ def rejection(reason: str) -> str:
 def costs(metrics: dict[str, Any]) -> Iterator[str]:
     if search := metrics.get("search"):
         rejected = "".join(f"; {count} rejected ({rejection(why)})" for why, count in search["rejected"].items())
-        yield (
-            f"The search {_STOPS[search['stop_reason']]}. Rounds: {search['rounds']}; base model calls: "
-            f"{search['base_calls']:,}; prompts proposed: {search['candidates']}{rejected}."
-        )
+        if search["stop_reason"] == "rounds" and not search["rounds"]:
+            yield f"Selecting examples took {search['base_calls']:,} calls of the base model."
+        else:
+            yield (
+                f"The search {_STOPS[search['stop_reason']]}. Rounds: {search['rounds']}; base model calls: "
+                f"{search['base_calls']:,}; prompts proposed: {search['candidates']}{rejected}."
+            )
     names = {f"{OTHER}{at}": name for at, name in enumerate(model_names(metrics)[1:])}
     names |= {"base": model_names(metrics)[0]}
     for role, usage in metrics["calls"].items():
