@@ -19,7 +19,7 @@ _MORE_ENDS = re.compile(r"(?<=\d[.!?])\s+(?=[A-Z])|(?<=\w{4}[.!?])\s+(?=\d)|(?<=
 _WRAPPED_LINE = 60  # A line of this many characters that ends in mid-sentence goes on in the next.
 
 
-class Place(NamedTuple):
+class Surroundings(NamedTuple):
     headings: tuple[str, ...]
     lead_in: str  # of a list's item: the sentence that ends in a colon before the list
     number: str  # of a list's item, if the prompt refers to it
@@ -30,7 +30,7 @@ class Place(NamedTuple):
 class Sentence:
     text: str = field(compare=False)
     wording: str  # without the punctuation at its end, and with plain apostrophes
-    place: Place
+    place: Surroundings
 
 
 def outline(text: str, cited: Collection[str] = ()) -> list[Sentence]:
@@ -47,7 +47,7 @@ def outline(text: str, cited: Collection[str] = ()) -> list[Sentence]:
         for whole in numbered_sentences(line[item.end() if item else 0 :])[0]:
             for sentence in _MORE_ENDS.split(whole):
                 markup = (in_code, in_comment or "<!--" in sentence, is_struck or "~~" in sentence)
-                place = Place(tuple(headings.values()), lead_in if item else "", number, markup)
+                place = Surroundings(tuple(headings.values()), lead_in if item else "", number, markup)
                 found.append(Sentence(sentence, sentence.replace("\u2019", "'").rstrip(".,:;!"), place))
                 in_comment = markup[1] and sentence.rfind("-->") <= sentence.rfind("<!--")
                 is_struck ^= not in_code and sentence.replace("~~~", "").count("~~") % 2 == 1

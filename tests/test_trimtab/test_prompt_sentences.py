@@ -2,6 +2,7 @@
 
 from prompts.scores import verdict
 from trimtab.results.comparison import settings_table
+from trimtab.results.evaluation import verdicts
 from trimtab.results.prompts import costs
 
 
@@ -22,3 +23,8 @@ def test_the_tasks_that_got_worse_are_named_only_if_there_are_several():
     entry = {"prompts": {"new": cell}, "majority": None}
     assert "worse on" not in verdict("It", {"mean": entry, "tasks": {"a": entry}}, "new")
     assert "worse on a, b." in verdict("It", {"mean": entry, "tasks": {"a": entry, "b": entry}}, "new")
+
+
+def test_a_reference_that_lacks_the_system_prompt_says_so():
+    said = verdicts({"set_beside": {"model": "m", "system_prompt": None}}, [])
+    assert "The reference is m, with no system prompt set." in said
