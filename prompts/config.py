@@ -15,6 +15,7 @@ from lmbase.tasks.config import TaskConfig, Variables
 DEFAULT_SYSTEM_PROMPT = "You are a helpful assistant."
 # How many characters longer than the given prompt a candidate may be, unless `max_characters` is set.
 MAX_GROWTH = 1500
+_POOL_ROWS = 200
 # The names of the starting and the final prompts in the results, beside those of `evaluation.compare`.
 BEFORE, AFTER = "before", "after"
 
@@ -43,7 +44,8 @@ class SearchConfig(Section):
     """How many few-shot examples to select for each source task, from its training rows and its own `examples`.
     They are used only if they raise the score. It needs the `pool` strategy."""
     rows: int = Field(default=50, ge=2)
-    """How many training rows to use per task, sampled at random."""
+    """How many training rows to use per task, sampled at random. If it is not set and there are fewer than four
+    source tasks, `pool` shares 200 rows among them."""
     selection: Literal["race", "exhaustive"] = "race"
     """How `metaspo` compares candidates. `race` drops weak ones early (successive halving), on rows that the
     optimizer never sees. `exhaustive` scores every candidate on every training row, as the paper does."""
@@ -70,6 +72,12 @@ class SearchConfig(Section):
     def chosen_strategy(self) -> str:
         """Setting `beam` or `selection` to its default counts too, or a sweep over it would mix strategies."""
         return self.strategy or ("metaspo" if self.model_fields_set & {"beam", "selection"} else "pool")
+
+    def resolved(self, source_tasks: int) -> Self:
+        """With the defaults that depend on other settings. One task's 50 rows would show too few failures."""
+        is_free = self.rounds and self.chosen_strategy == "pool" and "rows" not in self.model_fields_set
+        rows = max(self.rows, _POOL_ROWS // source_tasks) if is_free else self.rows
+        return self.model_copy(update={"strategy": self.chosen_strategy, "rows": rows})
 
     @property
     def writes_prompts(self) -> bool:

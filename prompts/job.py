@@ -52,7 +52,7 @@ def _search_sections(recipe: PromptsRecipe, earlier: Mapping[str, Any]) -> tuple
     is_first_release = before and "strategy" not in before and (is_same or FIRST_TRIAL in earlier)
     if is_first_release and search.strategy != "pool" and not search.examples:
         return search.model_copy(update={"strategy": None}), search.model_copy(update=_FIRST_RELEASE)
-    search = search.model_copy(update={"strategy": search.chosen_strategy})
+    search = search.resolved(len(recipe.tasks.source))
     return search, search
 
 

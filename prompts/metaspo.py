@@ -101,6 +101,7 @@ class MetaSPO:
             raise InputError(complaint(error)) from None
         if settings.needs_optimizer and "optimizer" not in self._specs:
             raise InputError("No model can write prompts. Pass `optimizer`, or `rounds=0` to only score prompts.")
+        settings = settings.model_copy(update={"search": settings.search.resolved(len(source))})
         experiment = Experiment(source, unseen, settings)
         roles = ModelRoles(self._specs, experiment.tasks, guided=settings.search.guided, limit=settings.budget)
         experiment.check(roles)

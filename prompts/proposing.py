@@ -43,6 +43,7 @@ class Proposer:
         replies = self.optimizer.ask(asked, partial(self.progress, f"{stage}, analysing failures"))
         analyses = dict(zip(analysed, map(writer.read_analysis, asked, replies), strict=True))
         accepted: dict[int, Candidate] = {}
+        proposals = list(proposals)
         for attempt in range(self.settings.search.retries + 1):
             pending = [index for index in range(len(proposals)) if index not in accepted]
             asked = [
@@ -58,7 +59,9 @@ class Proposer:
                 candidate = self.lineage.add(text, proposal.parent, round)
                 analysis = writer.read_analysis(request, reply) if proposal.in_one_call else analyses.get(index)
                 candidate.analysis, candidate.rejected = analysis, reason
-                if not reason:
+                if reason:
+                    proposals[index] = replace(proposal, rejected=reason)
+                else:
                     accepted[index] = candidate
         if replies and all(one.rejected == "request_failed" for one in self.lineage if one.round):
             raise InputError(f"Every request for a new prompt failed: {replies[-1].failure}.")

@@ -6,7 +6,8 @@ rows, until at most three finalists are scored on all of them. An exhaustive rac
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from itertools import chain
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from lmbase.tasks.grading import Grader, Trial
@@ -80,6 +81,14 @@ def paired_scores(grader: Grader, candidates: Sequence[Sequence[Trial]], stage: 
     """The score of each candidate's trials, on the rows that failed for none of the candidates."""
     scores = iter(grader.scores([trial for trials in candidates for trial in trials], stage))
     return [_mean_of_tasks(trials, [next(scores) for _ in trials]) for trials in candidates]
+
+
+def is_clearly_better(grader: Grader, new: Sequence[Trial], old: Sequence[Trial]) -> bool:
+    """Whether the gain on the same rows exceeds its standard error. One fixed row is never enough for that."""
+    after, before = paired_scores(grader, [new, old], "Scoring")
+    grades = (chain.from_iterable(grader.grade(trials, "Scoring")) for trials in (new, old))
+    gains = [gain for a, b in zip(*grades, strict=True) if not math.isnan(gain := a.score - b.score)]
+    return len(gains) > 1 and (after or 0) - (before or 0) > stdev(gains) / math.sqrt(len(gains)) + 1e-9
 
 
 def _mean_of_tasks(trials: Sequence[Trial], scores: Sequence[float | None]) -> float | None:

@@ -148,7 +148,8 @@ class Task:
 
     def shown(self, prompt: str, case: Case) -> str:
         """The row's input as one text, for the optimizer, the judge and reports."""
-        lines = [f"{{{name}}} in the system prompt: {text}" for name, text in case.variables.items()]
+        values = "; ".join(f"{{{name}}} is {text}" for name, text in case.variables.items())
+        lines = [f"In the system prompt, {values}"] if values else []
         if case.tools:
             lines.append(f"Tools: {targets.text_of([tool['function'] for tool in case.tools])}")
         return "\n\n".join([*lines, transcript(self.turns(prompt, case))])

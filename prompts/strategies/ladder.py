@@ -28,6 +28,7 @@ class Schedule(NamedTuple):
     given: int  # the starting prompts, which climb every rung, since the result must beat them
     rounds: tuple[int, ...]  # the new candidates of each round
     feedback: int  # the calls that find failures in one round
+    has_final: bool = True
 
     @property
     def rungs(self) -> list[int]:
@@ -36,8 +37,8 @@ class Schedule(NamedTuple):
     @property
     def final(self) -> int:
         """The calls of a final on twice the rows of the top rung."""
-        top = self.rungs[-1]
-        return min(_FINALISTS, self.given + sum(self.rounds)) * (min(2 * top, self.rows) - top)
+        top, finalists = self.rungs[-1], min(_FINALISTS, self.given + sum(self.rounds))
+        return self.has_final * finalists * (min(2 * top, self.rows) - top)
 
     @property
     def calls(self) -> int:
@@ -66,12 +67,15 @@ def fitted(full: Schedule, calls: float) -> Schedule:
         elif sum(rounds) > 1:
             schedule = schedule._replace(rounds=tuple(filter(None, (*rounds[:-1], rounds[-1] - 1))))
         else:
-            break
+            return schedule._replace(has_final=False)
     return schedule
 
 
 class Ladder:
-    """`trials` gives a candidate's trials on the first so many rows. Creating one scores the given candidates."""
+    """`trials` gives a candidate's trials on the first so many rows. Creating one scores the given candidates.
+
+    With `needs_margin`, the best given candidate wins unless another is ahead by more than one standard error.
+    """
 
     def __init__(
         self,
@@ -79,14 +83,24 @@ class Ladder:
         schedule: Schedule,
         trials: Callable[[Candidate, int], list[Trial]],
         given: Sequence[Candidate],
+        *,
+        needs_margin: bool = False,
     ) -> None:
         self._grader, self._trials, self.schedule = grader, trials, schedule
         self._rungs: dict[int, list[Candidate]] = {rows: list(given) for rows in schedule.rungs}
         self._score(given, schedule.rungs[-1], "Scoring the given prompts")
+        self._incumbent = self.leaders()[0] if needs_margin else None
 
     def leaders(self) -> list[Candidate]:
         """The candidates of the top rung, best first. A tie goes to the earlier one."""
         return racing.best_first([one for one in self._rungs[max(self._rungs)] if not one.rejected])
+
+    def winner(self) -> Candidate:
+        best = self.leaders()[0]
+        if self._incumbent is None or best is self._incumbent:
+            return best
+        new, old = (self._trials(one, max(self._rungs)) for one in (best, self._incumbent))
+        return best if racing.is_clearly_better(self._grader, new, old) else self._incumbent
 
     def enter(self, candidates: Sequence[Candidate], stage: str) -> None:
         promoted = list(candidates)
@@ -102,11 +116,13 @@ class Ladder:
     def final(self, calls: float, stage: str) -> Candidate:
         """Spends at most `calls` on the leaders, and returns the winner."""
         finalists, top = self.leaders()[:_FINALISTS], max(self._rungs)
+        if self._incumbent and self._incumbent not in finalists:
+            finalists[-1] = self._incumbent
         rows = int(min(top + calls / len(finalists), self.schedule.rows))
         if len(finalists) > 1 and rows > top:
             self._rungs[rows] = sorted(finalists, key=lambda one: one.id)
             self._score(self._rungs[rows], rows, stage)
-        return self.leaders()[0]
+        return self.winner()
 
     def _score(self, candidates: Sequence[Candidate], rows: int, stage: str) -> dict[Candidate, float]:
         """Their scores on one rung. Each candidate keeps the score of the highest rung that it has reached."""

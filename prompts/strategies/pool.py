@@ -9,7 +9,6 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import fmean
 
 from lmbase.tasks import slots
 from lmbase.tasks.grading import Trial
@@ -34,7 +33,7 @@ class PoolSearch(SearchStrategy):
     def __init__(self, context: SearchContext, name: str, system: str, prompts: Prompts) -> None:
         super().__init__(context, name, system, prompts)
         self.system.chosen = True
-        self._has_failures = self._hit_max_calls = False
+        self._hit_max_calls = False
 
     @staticmethod
     def min_budget(splits: Sequence[Split], config: SearchConfig) -> int:
@@ -58,21 +57,23 @@ class PoolSearch(SearchStrategy):
             self._select_examples(split, self.calls_left / (len(splits) - index))
         if self._hit_max_calls:
             return "max_calls"
-        return "rounds" if self._has_failures or not config.writes_prompts else "no_failures"
+        return "no_failures" if config.writes_prompts and self.rounds < config.rounds else "rounds"
 
     def _tune_system(self, calls: float) -> None:
         splits, start = list(self.beams), self.system
         schedule = fitted(_system_schedule(splits, self.config), calls)
         self._hit_max_calls |= sum(schedule.rounds) < self.config.rounds * self.config.system_candidates
         validation, feedback = interleaved(splits, "validation"), interleaved(splits, "feedback")
-        ladder = Ladder(self.grader, schedule, lambda one, rows: trials_of(one.text, validation[:rows]), [start])
+        ladder = self._ladder(schedule, lambda one, rows: trials_of(one.text, validation[:rows]), [start])
         self._check_start(trials_of(start.text, validation[: schedule.rungs[-1]]))
         for round, children in enumerate(schedule.rounds, 1):
             stage = f"Search, round {round}: system prompts"
             requests = self._requests(ladder, children, feedback, trials_of, self.system_request, stage)
+            if not requests:
+                continue
             ladder.enter(list(filter(None, self.proposer.propose(requests, splits, round, stage))), stage)
-            self._adopt(ladder.leaders()[0])
-            self.rounds = round if requests else self.rounds
+            self._adopt(ladder.winner())
+            self.rounds = round
             scores = (100 * (one.score or 0) for one in (start, self.system))
             log.info("Round {}: validation score {:.1f} at the start, {:.1f} now".format(round, *scores))
         self._adopt(ladder.final(max(calls, schedule.calls) - self.calls, "Search: the final"))
@@ -81,11 +82,11 @@ class PoolSearch(SearchStrategy):
     def _tune_users(self, splits: Sequence[Split], calls: float) -> None:
         """`calls` is for each task. The tasks' requests go to the optimizer together."""
         ladders: dict[Split, Ladder] = {}
+        left = self.calls_left
         for split in splits:
-            if schedule := self._affordable(_user_schedule(split, self.config), calls):
-                ladders[split] = Ladder(
-                    self.grader, schedule, partial(self._user_trials, split), self.beams[split]
-                )
+            if schedule := self._affordable(_user_schedule(split, self.config), calls, left):
+                left -= schedule.calls
+                ladders[split] = self._ladder(schedule, partial(self._user_trials, split), self.beams[split])
                 self._check_start(self._user_trials(split, self.beams[split][0], schedule.rungs[-1]))
         for round in range(1, max((len(one.schedule.rounds) for one in ladders.values()), default=0) + 1):
             stage = f"Search, round {round}: user prompts"
@@ -99,14 +100,14 @@ class PoolSearch(SearchStrategy):
             for split, ladder in ladders.items():
                 own = [child for (owner, _), child in zip(asked, written, strict=True) if child and owner is split]
                 ladder.enter(own, stage)
-                self._adopt(ladder.leaders()[0], split)
+                self._adopt(ladder.winner(), split)
             self.rounds = max(self.rounds, round * bool(asked))
         for split, ladder in ladders.items():
             self._adopt(ladder.final(ladder.schedule.final, "Search: the final of the user prompts"), split)
 
     def _select_examples(self, split: Split, calls: float) -> None:
         sets = fewshot.candidate_sets(split, self.config.examples, self.random)
-        if not (schedule := self._affordable(_example_schedule(split, len(sets)), calls)):
+        if not (schedule := self._affordable(_example_schedule(split, len(sets)), calls, self.calls_left)):
             return
         given = self._lineage.start(fewshot.describe(split.task.examples), split.task.name, self.name, "examples")
         shots = {self._lineage.add(fewshot.describe(one), given, 1): one for one in sets[: sum(schedule.rounds)]}
@@ -147,7 +148,6 @@ class PoolSearch(SearchStrategy):
         self.grader.grade([trial for own in trials.values() for trial in own], f"{stage}, finding failures")
         rows = {parent: self._graded_rows(own) for parent, own in trials.items()}
         failures = {one: found for one in parents if (found := [row for row in rows[one] if row.grade.score < 1])}
-        self._has_failures |= bool(failures)
         requests = []
         for at, (parent, found) in enumerate(failures.items()):
             successes = [row for row in rows[parent] if row.grade.score >= 1]
@@ -160,10 +160,17 @@ class PoolSearch(SearchStrategy):
         graded = zip(trials, self.grader.grade(trials, "Scoring"), strict=True)
         return [GradedRow(t.task, t.prompt, g) for t, grades in graded for g in grades if not g.reply.failure]
 
-    def _affordable(self, full: Schedule, calls: float) -> Schedule | None:
-        schedule = fitted(full, calls)
-        self._hit_max_calls |= schedule.calls > calls or schedule.rounds != full.rounds
-        return schedule if schedule.calls <= calls else None
+    def _ladder(
+        self, schedule: Schedule, trials: Callable[[Candidate, int], list[Trial]], given: Sequence[Candidate]
+    ) -> Ladder:
+        """A product's prompt is not changed for a gain that may be luck."""
+        return Ladder(self.grader, schedule, trials, given, needs_margin=any(map(self.protected, given)))
+
+    def _affordable(self, full: Schedule, share: float, left: float) -> Schedule | None:
+        """If its share of the calls is too small for any schedule, it takes from those of later tasks."""
+        schedule = fitted(full, share)
+        self._hit_max_calls |= schedule.calls > left or schedule.rounds != full.rounds
+        return schedule if schedule.calls <= left else None
 
     def _adopt(self, candidate: Candidate, split: Split | None = None) -> None:
         candidate.chosen = True
@@ -184,8 +191,9 @@ class PoolSearch(SearchStrategy):
         rows = self._graded_rows(trials_of(self.system.text, cells))
         for split, beam in self.beams.items():
             own = [row for row in rows if row.task is split.task]
-            scores = {user: [row.grade.score for row in own if row.prompt == user.text] or [0] for user in beam}
-            beam.sort(key=lambda user: -fmean(scores[user]))
+            grades = {user: [row.grade for row in own if row.prompt == user.text] for user in beam}
+            scores = {user: split.task.metric.total(found) if found else 0 for user, found in grades.items()}
+            beam.sort(key=scores.__getitem__, reverse=True)
 
     def _is_products_input(self, split: Split) -> bool:
         """A product whose rules are all in its system prompt sends its users' messages as they are."""

@@ -44,6 +44,7 @@ class ProposalRequest:
     in_one_call: bool = False
     serves_one_task: bool = False  # for a system prompt
     protected: ProtectedPrompt | None = None  # If it is set, the optimizer is asked for edits.
+    rejected: str = ""  # why the previous attempt was rejected
 
     @property
     def slots(self) -> list[str]:

@@ -41,13 +41,76 @@ def test_no_count_passes_its_plan_or_max_calls(seed):
     assert len(optimizer.requests) <= planned["optimizer_with_retries"]
 
 
-def test_the_smallest_limit_that_is_accepted_tries_a_candidate():
+@pytest.mark.parametrize("settings", [{}, {"system_candidates": 0}])
+def test_the_smallest_limit_that_is_accepted_tries_a_candidate(settings):
     with pytest.raises(InputError, match="can take") as error:
-        pool(Base(), Optimizer(), max_calls=5).run(scripted.tasks(2))
+        pool(Base(), Optimizer(), max_calls=5, **settings).run(scripted.tasks())
     least = int(str(error.value).split("can take ")[1].split()[0])
-    search = pool(Base(), Optimizer(), max_calls=least).run(scripted.tasks(2)).metrics["search"]
+    search = pool(Base(), Optimizer(), max_calls=least, **settings).run(scripted.tasks()).metrics["search"]
     assert (search["candidates"], search["stop_reason"]) == (1, "max_calls")
     assert search["base_calls"] <= least
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_limit_that_the_papers_search_accepts_is_accepted(seed):
+    draw = random.Random(seed)
+    prompts = [f"{{input}} {number}?" for number in range(draw.randint(1, 6))]
+    tasks = scripted.tasks(draw.randint(1, 3), prompt=prompts, train=draw.randint(2, 120), test=2)
+    given = {"system_candidates": draw.randint(0, 1)}
+    least = {}
+    for strategy in ("pool", "metaspo"):
+        with pytest.raises(InputError, match="can take") as error:
+            MetaSPO(Base(), Optimizer(), strategy=strategy, max_calls=1, **given).run(tasks)
+        least[strategy] = int(str(error.value).split("can take ")[1].split()[0])
+    assert least["pool"] <= least["metaspo"]
+
+
+def test_one_task_gets_as_many_rows_as_four_unless_rows_is_set():
+    for settings, rows in (({}, 150), ({"rows": 50}, 38)):
+        result = pool(Base(), Optimizer(), user_candidates=0, **settings).run(scripted.task("t", train=300))
+        assert max(candidate["rows"] for candidate in result.lineage) == rows
+
+
+def test_given_user_prompts_are_ranked_by_the_tasks_own_metric():
+    def base(chats):
+        """Under `Guess` it always gives the majority's label, which wins on accuracy and loses on macro-F1."""
+        numbers = [int(scripted.ROW.search(chat[-1]["content"])[1]) for chat in chats]
+        return [
+            "blue" if "Think" in chat[-1]["content"] and number % 10 in (0, 1, 2, 3, 5) else "red"
+            for chat, number in zip(chats, numbers, strict=True)
+        ]
+
+    rows = [{"input": f"Row {n} of t", "target": "red" if n % 5 else "blue"} for n in range(300)]
+    task = Task("t", train=rows, prompt=["Guess {input}", "Think {input}"], metric="macro_f1")
+    assert pool(base, Optimizer(), user_candidates=0).run(task).user_prompts == {"t": "Think {input}"}
+
+
+@pytest.mark.parametrize(
+    ("start", "fixed", "is_changed"),
+    [("Help.", 1, True), ("Help. Be kind.", 1, False), ("Help. Be kind.", 2, True)],
+)
+def test_a_products_prompt_is_not_changed_for_one_row(start, fixed, is_changed):
+    answered = []
+
+    def base(chats):
+        """The new prompt fixes the first rows that it is scored on, and nothing else is right."""
+        rows = [(chat[0]["content"], int(scripted.ROW.search(chat[-1]["content"])[1])) for chat in chats]
+        answered.extend(number for system, number in rows if system != start)
+        return [scripted.LABELS[n % 2] if text != start and n in answered[:fixed] else "Hm" for text, n in rows]
+
+    optimizer = Optimizer(rewrite=lambda *_: f"<prompt>{start} Look again.</prompt>")
+    result = pool(base, optimizer, rounds=1, system_candidates=1, user_candidates=0).run(
+        scripted.task("t"), system_prompt=start
+    )
+    assert result.metrics["search"]["system_prompt_changed"] == is_changed
+
+
+def test_a_retry_says_why_the_attempt_before_it_was_rejected():
+    optimizer = Optimizer(rewrite=lambda *_: "<prompt>Help.</prompt>")
+    pool(Base(), optimizer, rounds=1, system_candidates=1, user_candidates=0).run(
+        scripted.task("t"), system_prompt="Help. Be kind."
+    )
+    assert ["rejected, because it deleted" in request for request in optimizer.requests] == [False, True, True]
 
 
 @pytest.mark.parametrize("seed", range(5))
