@@ -73,7 +73,10 @@ class GuidedWriter:
             text = f"An assistant gets a text with this instruction: {quoted(shown, 400)}\n{evidence}\n\n"
             text += f"Rewrite the instruction so that it {aim}. Keep it short, and keep its question."
         elif proposal.in_one_call:
-            text = f"An assistant has this system prompt: {quoted(proposal.system, 400)}\n{evidence}\n\n"
+            # A small model often copies a good prompt, so it does not see it in the next attempt.
+            known = f"has this system prompt: {quoted(proposal.system, 400)}"
+            text = f"An assistant {'needs a system prompt.' if proposal.rejected == 'repeated' else known}\n"
+            text += f"{evidence}\n\n"
             text += "Write a short new system prompt that tells the assistant its job and exactly how to reply."
         else:
             text = f"Old system prompt: {quoted(proposal.system, 400)}\nNew rule: {analysis}\n\n"

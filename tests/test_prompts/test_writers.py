@@ -69,3 +69,9 @@ def test_one_call_shows_the_row_its_target_and_the_metrics_feedback(writer):
     row = row._replace(grade=row.grade._replace(feedback="Too warm a colour."))
     text = writer.rewrite(replace(proposal(), failures=[row], in_one_call=True), "").messages[0]["content"]
     assert all(part in text for part in ("Row 1 of t", '"blue"', '"red"', "Too warm a colour."))
+
+
+def test_a_small_optimizer_that_copied_the_prompt_is_not_shown_it_again():
+    direct = replace(proposal(), in_one_call=True)
+    first, again = (GuidedWriter().rewrite(replace(direct, rejected=why), "") for why in ("", "repeated"))
+    assert ["Help." in request.messages[0]["content"] for request in (first, again)] == [True, False]
