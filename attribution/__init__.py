@@ -7,6 +7,7 @@ Every method turns an answer into a vector, so that a score is a dot product. Th
     encoder/   AirRep's encoder and its training
     methods/   one class for each entry of `config.METHODS`
     index/     the stored vectors of a corpus, the queries against them, and `task: select`
+    audit/     the suspect rows of an index, found with no query, and `task: audit`
 """
 
 from lmbase.lazy import lazy_exports

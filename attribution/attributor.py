@@ -1,21 +1,27 @@
-"""`Attributor`: scores, explains and selects the rows in a finished attribution run's index."""
+"""`Attributor`: scores, explains, selects and audits the rows in a finished attribution run's index."""
 
+import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from unicodedata import normalize
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import sparse
 
 from attribution.config import AttributionRecipe
-from attribution.corpus import Corpus, columns_in, plain_text, read_corpus
-from attribution.embedder import constant_scores
+from attribution.corpus import Corpus, PlainText, columns_in, read_corpus
+from attribution.counts import checked, number_of
+from attribution.embedder import Vectors, constant_scores
 from attribution.explained import finished_run
+from attribution.index.highlights import highlights
 from attribution.index.queries import Queries, Query, QueryReader
+from attribution.index.standing_out import NEARLY_A_COPY, clear_count, closeness, typical_closeness
 from attribution.index.storage import Index, top_indices
 from attribution.labels.lds import pool
 from attribution.methods.base import load_embedder
@@ -24,7 +30,6 @@ from lmbase.data.records import field_key
 from lmbase.data.rows import LABELLED
 from lmbase.data.sources import read, stamp_of
 from lmbase.errors import InputError, suggest
-from lmbase.models.hub import ModelSource, locate_model
 from lmbase.models.loading import load_renderer
 from lmbase.progress import Progress
 from lmbase.runs import ENCODER, INDEX, Run, writing
@@ -35,24 +40,32 @@ Scores = NDArray[np.float32]
 _BLOCK = 2**25
 
 
+class _Scored(NamedTuple):
+    query: Query
+    vector: Vectors  # [1, width]
+    sides: Scores  # its scores for the sides of all rows
+
+
 class Attributor:
     """Scores a corpus's rows. The higher the score, the more training on the row lowers the query's loss.
 
     `queries` is a list of queries or the path of a data file. A query is `{"prompt": ..., "completion": ...}`, or
-    a row in any layout that `sft` reads. If it has no answer, the model writes one. Rows are numbered from 0, in
-    the order in which they were read.
+    a row in any layout that `sft` reads. If it has no answer, the model writes one. If it has a second answer
+    under `instead_of`, or is a preference pair, it scores the first answer minus the second. Rows are numbered
+    from 0, in the order in which they were read.
     """
 
     def __init__(self, run: Run, trust_remote_code: bool, /) -> None:
         """Internal. Call `load`."""
-        self._run, self._trust_remote_code = run, trust_remote_code
+        self._run = run
         self._recipe = recipe = AttributionRecipe.model_validate(run.record["recipe"])
         assert recipe.data
         self._data = recipe.data
         self._embedder = load_embedder(recipe, run.path / ENCODER, trust_remote_code)
         self._index = Index(run.path / INDEX, self._embedder)
         self._index.check_sources()
-        self._reader = QueryReader(self._locate_model, self._data, run.record["paths"]["style"])
+        self._reader = QueryReader(run, trust_remote_code)
+        self._typical_closeness: float | None = None
 
     @classmethod
     def load(cls, run: str | os.PathLike[str] | Run, *, trust_remote_code: bool = False) -> Self:
@@ -66,7 +79,7 @@ class Attributor:
 
     def scores(self, queries: Queries) -> Scores:
         """Returns [queries, rows]. A rejected or bad answer counts negatively. A row that is left out scores 0."""
-        return np.stack([self._index.row_scores(scores) for _, scores in self._each(queries)])
+        return np.stack([self._index.row_scores(scored.sides) for scored in self._each(queries)])
 
     def group_scores(self, queries: Queries, groups: Sequence[Sequence[int]]) -> Scores:
         """Returns [queries, groups], where each group is a list of row numbers.
@@ -76,46 +89,76 @@ class Attributor:
         members = [self._members(group) for group in groups]
         if len(set(map(len, groups))) > 1 and self._embedder.sharpness is not None:
             log.warning("The groups differ in size, but a group's score is a weighted mean, which ignores size")
-        rows = (torch.from_numpy(self._index.row_scores(scores)) for _, scores in self._each(queries))
+        rows = (torch.from_numpy(self._index.row_scores(scored.sides)) for scored in self._each(queries))
         pooled = [[pool(row[group], self._embedder.sharpness) for group in members] for row in rows]
         return np.array(pooled, np.float32)
 
-    def explain(self, queries: Queries, *, top: int = 5, by: str | None = None) -> list[dict[str, Any]]:
+    def explain(
+        self, queries: Queries, *, top: int = 5, by: str | None = None, highlight: bool = False
+    ) -> list[dict[str, Any]]:
         """Returns a dict per query, with the `top` rows that support its answer under `most` and `least`.
 
-        `by` names a column of the corpus, or `file`. It adds `influence`: the scores summed per value in it.
+        `stands_out` is false if no row is notably close to the answer. `by` names a column of the corpus, or
+        `file`. It adds `influence`: the scores summed per value in it. `highlight` adds `highlights` to each row
+        of `most`: the character ranges of the words that its score depends on.
         """
         _check_count(top, "top")
         column = None if by is None else self._column(by)
         explanations = []
-        for query, sides in self._each(queries):
+        for scored in self._each(queries):
+            query, vector, sides = scored
             scores = self._index.row_scores(sides)[self._index.is_indexed]
-            explanation = plain_text(query.example).as_json() | {"generated": query.is_generated}
+            explanation: dict[str, Any] = query.as_json() | {"stands_out": self._stands_out(scored, scores)}
             for name, sign in (("most", 1), ("least", -1)):
-                explanation[name] = self._index.top_rows(sides, self._index.is_indexed, top, sign)
+                is_empty = query.has_no_difference
+                explanation[name] = (
+                    [] if is_empty else self._index.top_rows(sides, self._index.is_indexed, top, sign)
+                )
+            for row in explanation["most"] if highlight else ():
+                text = PlainText(row["prompt"], row["completion"])
+                row["highlights"] = highlights(text, partial(self._scores_of_texts, vector))
             explanations.append(explanation | ({"influence": _influence(scores, *column)} if column else {}))
         return explanations
 
-    def select(self, queries: Queries, count: int) -> list[int]:
-        """Returns the numbers of the `count` rows that rank highest for any one of the queries, best first."""
-        _check_count(count, "count")
+    def select(self, queries: Queries, count: int | str) -> list[int]:
+        """Returns the numbers of the rows that rank highest for any one of the queries, best first.
+
+        `count` is their number, a percentage such as `"10%"`, or `"auto"` for those that stand clear of the rest.
+        """
         numbers = np.flatnonzero(self._index.is_indexed)
-        if count > len(numbers):
-            raise InputError(f"Cannot select {count} rows, because the index has {len(numbers)}. Ask for fewer.")
+        wanted = number_of(checked(count, "`count`"), len(numbers))
+        if wanted and wanted > len(numbers):
+            raise InputError(f"Cannot select {wanted} rows, because the index has {len(numbers)}. Ask for fewer.")
         # Among rows of equal rank, the one with the highest z-score for its query comes first.
         best, is_tied = np.full(len(numbers), np.inf), False
-        for _, sides in self._each(queries):
-            scores = self._index.row_scores(sides)[numbers]
-            top = top_indices(scores, count)
+        for scored in self._each(queries):
+            scores = self._index.row_scores(scored.sides)[numbers]
+            top = top_indices(scores, wanted or clear_count(scores))
             top = top[: np.argmin(np.append(scores[top] != 0, False))]  # With TF-IDF, the rest tie at 0.
             is_tied |= bool(len(top)) and (scores >= scores[top[-1]]).sum() > len(top)
-            z_scores = (scores[top] - scores.mean()) / scores.std()
+            z_scores = (scores[top] - scores.mean()) / (scores.std() or 1)
             best[top] = np.minimum(best[top], np.arange(len(top)) + 0.5 - np.arctan(z_scores) / np.pi)
-        if (found := int(np.isfinite(best).sum())) < count:
+        if not (found := int(np.isfinite(best).sum())) and not wanted:
+            raise InputError(
+                "No row stands out for any of these answers. To take the top rows, give their number."
+            )
+        if wanted and found < wanted:
             log.warning(f"Only {found} rows are selected, as the rest have nothing in common with any query")
         if is_tied:
             log.warning("The last selected row ties with an unselected one, so their order in the corpus decided")
-        return [int(number) for number in numbers[top_indices(-best, count)[:found]]]
+        return [int(number) for number in numbers[top_indices(-best, min(wanted or found, found))]]
+
+    def audit(self, *, top: int | None = None) -> dict[str, Any]:
+        """Ranks the rows by how likely each is to be a flipped preference, a wrong answer or a duplicate.
+
+        `rows` has the `top` rows, or all of them, worst first. Each has a `score` from 0 to 1 and a `reason`.
+        `suspects` counts the rows that score at least 0.5, and `verdict` says how well the checks work here.
+        """
+        from attribution.audit.ranking import audit  # Queries do not need its libraries.
+
+        if top is not None:
+            _check_count(top, "top")
+        return audit(self._index, self._embedder, top)
 
     def rows(self, rows: Sequence[int]) -> list[dict[str, Any]]:
         """Returns the `row`, `file`, `line`, `prompt` and `completion` of each of these rows.
@@ -135,7 +178,8 @@ class Attributor:
 
         If the index holds several files, `to` is a folder. Returns the row counts (written, total).
         """
-        self._members(rows)
+        if len(rows) or not drop:
+            self._members(rows)
         self._index.check_sources()
         origins, written, total = self._index.origins, 0, 0
         for gone in (source for source, _ in origins if isinstance(source, str) and not stamp_of(source)):
@@ -150,7 +194,7 @@ class Attributor:
     def add(self, file: str | os.PathLike[str], progress: Progress | None = None) -> int:
         """Indexes another file, or the rows appended to an indexed one. Returns the number of rows added."""
         config = self._data.model_copy(update={"train": str(Path(file).resolve()), "limit": None})
-        model = self._locate_model() if self._recipe.reads_gradients else None
+        model = self._reader.locate_model() if self._recipe.reads_gradients else None
         columns = columns_in(read(config.train, 1)[0], config.columns)
         raw = read_corpus(config.model_copy(update={"columns": columns}), (self._index.weighting.kind,))
         corpus = Corpus(raw, load_renderer(model, config) if model else None)
@@ -159,26 +203,54 @@ class Attributor:
             self._index = Index(self._run.path / INDEX, self._embedder)  # Another process may have added to it.
             folder.note_move({})  # The index is about to store a path from here.
             added = self._index.add(corpus, progress or (lambda *_: None))
+            self._typical_closeness = None
             folder.log("added", source=config.train, rows=added)
         return added
 
-    def _locate_model(self) -> ModelSource | None:
-        name, revision = self._recipe.model, self._recipe.revision
-        return locate_model(name, revision, trust_remote_code=self._trust_remote_code) if name else None
-
-    def _each(self, queries: Queries) -> Iterator[tuple[Query, Scores]]:
-        """Each query with its scores for the sides of all rows."""
+    def _each(self, queries: Queries) -> Iterator[_Scored]:
         asked, step = self._reader.read(queries), max(_BLOCK // len(self._index), 1)
+        if same := sum(query.has_no_difference for query in asked):
+            log.warning(f"In {same} of {len(asked)} queries the two answers are the same, so every row scores 0")
         for start in range(0, len(asked), step):
             block = asked[start : start + step]
-            vectors, truncated = self._embedder.embed_counting([query.example for query in block])
-            if truncated:
-                log.warning(f"{truncated} long queries were truncated to the prompt's end and the answer's start")
-            scores = self._index.scores(vectors)
-            for number, (query, sides) in enumerate(zip(block, scores, strict=True), start + 1):
-                if not np.ptp(self._index.row_scores(sides)[self._index.is_indexed]) > 0:
-                    raise constant_scores(self._recipe.method, f" for query {number}")
-                yield query, sides
+            vectors = self._vectors(block)
+            for at, (query, sides) in enumerate(zip(block, self._index.scores(vectors), strict=True)):
+                if not (
+                    query.has_no_difference or np.ptp(self._index.row_scores(sides)[self._index.is_indexed]) > 0
+                ):
+                    raise constant_scores(self._recipe.method, f" for query {start + at + 1}")
+                yield _Scored(query, vectors[at : at + 1], sides)
+
+    def _vectors(self, queries: Sequence[Query]) -> Vectors:
+        """Each query's answer minus its contrast, if it has one."""
+        contrasts = [query.contrast for query in queries if query.contrast]
+        vectors, truncated = self._embedder.embed_counting([query.example for query in queries] + contrasts)
+        if truncated:
+            log.warning(f"{truncated} long queries were truncated to the prompt's end and the answer's start")
+        signs, contrast_places = (
+            sparse.lil_array((len(queries), vectors.shape[0]), dtype=np.float32),
+            itertools.count(len(queries)),
+        )
+        for at, query in enumerate(queries):
+            signs[at, at] = weight = float(not query.has_no_difference)
+            if query.contrast:
+                signs[at, next(contrast_places)] = -weight
+        return signs.tocsr() @ vectors
+
+    def _stands_out(self, scored: _Scored, row_scores: Scores) -> bool:
+        """No row is a difference of two answers, so a contrast cannot be compared with the corpus's own rows."""
+        if scored.query.contrast:
+            return clear_count(row_scores) > 0
+        best = closeness(scored.vector, scored.sides) * self._embedder.known_share(scored.query.example)
+        if best >= NEARLY_A_COPY:
+            return True
+        if self._typical_closeness is None:
+            self._typical_closeness = typical_closeness(self._index)
+        return best >= self._typical_closeness and clear_count(row_scores) > 0
+
+    def _scores_of_texts(self, query: Vectors, texts: Sequence[PlainText]) -> Scores:
+        products = self._embedder.embed(list(map(self._reader.example, texts))) @ query.T
+        return np.ravel(products.toarray() if sparse.issparse(products) else products)
 
     def _members(self, group: Sequence[int]) -> NDArray[np.int64]:
         """The rows of a group that are indexed."""

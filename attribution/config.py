@@ -1,10 +1,11 @@
-"""The recipes of the `attribution` and `select` tasks, and the table of attribution methods."""
+"""The recipes of the `attribution`, `select` and `audit` tasks, and the table of attribution methods."""
 
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from align.config import LossConfig, TrainConfig
+from attribution.counts import AUTO, RowCount
 from lmbase.config import LoraSection, QuantSection
 from lmbase.data.config import CorpusConfig
 from lmbase.section import Place, Recipe, Section, SettingError
@@ -72,6 +73,9 @@ class FitConfig(Section):
     from the labels alone, as the AirRep paper does, and needs thousands of them."""
     gradient_rows: int = Field(default=2000, ge=8, le=20_000)
     """The maximum number of rows whose gradients are distilled into the encoder."""
+    head: Literal["kernel", "linear"] | None = None
+    """The regression that distils the gradients. `kernel` follows them more closely, and `linear` makes a smaller
+    file. Default: `kernel`, but a run that began before this key existed stays linear."""
     words: float = Field(default=0.7, ge=0)
     """The weight of the lexical features, which match the rare words that two answers share. They tell a false
     statement from a true one with the same wording. 0 turns them off."""
@@ -81,10 +85,10 @@ class FitConfig(Section):
     layers: int | None = Field(default=None, gt=0)
     """How many of the encoder's layers to use, from the first. Default: half, or all with `style: paper`."""
     width: int | None = Field(default=None, gt=0, le=4096)
-    """The output size of the encoder's linear head. Default: 128, or the encoder's hidden size with
+    """The output size of the encoder's head. Default: 128, or the encoder's hidden size with
     `style: paper`. The lexical features add 384 more."""
     train_base: bool | None = None
-    """Train the whole encoder on the labels, not only its linear head. This is slow without a GPU. Default: true
+    """Train the whole encoder on the labels, not only its head. This is slow without a GPU. Default: true
     with `style: paper`, and otherwise false."""
     learning_rate: float = Field(default=1e-4, gt=0)
     """The AdamW learning rate for training on the labels."""
@@ -98,7 +102,7 @@ class FitConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.style == "paper":
-            self._refuse_unused("gradient_rows", "words", "blend", because="`style` is paper")
+            self._refuse_unused("gradient_rows", "head", "words", "blend", because="`style` is paper")
         if not self.max_steps:
             self._refuse_unused("train_base", "learning_rate", because="`max_steps` is 0")
         return self
@@ -185,19 +189,29 @@ class SelectRecipe(Recipe):
     """A data file of prompts and the answers to trace. The model answers any prompt that has no answer."""
     containing: str | None = Field(default=None, min_length=1)
     """Trace only the answers that contain this text, ignoring case."""
-    drop: int | None = Field(default=None, gt=0)
-    """Write the corpus without this many rows: those that support the answers most."""
-    keep: int | None = Field(default=None, gt=0)
-    """Write only this many rows: those that support the answers most. Set either `drop` or `keep`."""
+    instead_of: str | None = Field(default=None, min_length=1)
+    """The right answer, or with `containing` the text that should have stood in its place. A row then scores by
+    how much more it supports the wrong answer than the right one, so the rows that teach the right one stay."""
+    drop: RowCount | None = None
+    """Write the corpus without the rows that support the answers most. Give their number, a percentage such as
+    `10%`, or `auto` for the rows whose scores stand clear of the rest."""
+    keep: RowCount | None = None
+    """Write only the rows that support the answers most, counted as for `drop`. Set either `drop` or `keep`."""
     trust_remote_code: bool = False
     """Let the model and the encoder run Python code from their repositories."""
-
-    @property
-    def count(self) -> int:
-        return self.drop or self.keep or 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.drop is None) == (self.keep is None):
             raise SettingError("drop", "or `keep` gives the number of rows to select. Set exactly one of the two.")
         return self
+
+
+class AuditRecipe(Recipe):
+    attribution: Annotated[str, Place.DISK]
+    """A finished attribution run's folder."""
+    drop: RowCount = AUTO
+    """How many of the most suspect rows to leave out of the cleaned copy: a number, a percentage such as `10%`, or
+    `auto` for the duplicates and every row that is more likely bad than not."""
+    trust_remote_code: bool = False
+    """Let the model and the encoder run Python code from their repositories."""

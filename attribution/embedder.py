@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from attribution.corpus import PlainText
 from lmbase.data.messages import Example
 from lmbase.errors import InputError, first_line
 
@@ -34,6 +35,14 @@ class Embedder(ABC):
         """The vectors, and how many of these answers were truncated."""
         before = self.truncated
         return self.embed(answers, progress), self.truncated - before
+
+    def known_share(self, answer: Example) -> float:
+        """The share of the vector's length that is left, if the method ignores words that the corpus lacks."""
+        return 1.0
+
+    def separate_states(self, texts: Sequence[PlainText], progress: OnProgress) -> tuple[Vectors, Vectors] | None:
+        """If it has a text encoder: the mean hidden states of the prompts alone, and of the answers alone."""
+        return None
 
     @property
     @abstractmethod

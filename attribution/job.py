@@ -26,7 +26,12 @@ def prepare(recipe: AttributionRecipe, earlier: Mapping[str, Any]) -> Job:
 
     from attribution.stages import AttributionJob
 
-    return AttributionJob(explained, raw)
+    return AttributionJob(explained, raw, keeps_linear_head=_distilled_before_kernels(earlier))
+
+
+def _distilled_before_kernels(earlier: Mapping[str, Any]) -> bool:
+    fit = earlier.get("fit", {})
+    return earlier.get("method") == "airrep" and fit.get("style") == "distilled" and "head" not in fit
 
 
 def _began_in_first_release(output: Path) -> bool:

@@ -34,7 +34,8 @@ class AttributionSetup:
     training: TrainingSetup
     plan: SubsetPlan
 
-    def __init__(self, explained: ExplainedModel, raw: RawCorpus) -> None:
+    def __init__(self, explained: ExplainedModel, raw: RawCorpus, *, keeps_linear_head: bool) -> None:
+        """`keeps_linear_head` says that the run began before `fit.head` existed."""
         recipe, sources = explained.recipe, []
         resolved: dict[str, Any] = {}
         if explained.model:
@@ -51,6 +52,8 @@ class AttributionSetup:
         self.fine_tunes = self.trains_encoder or recipe.subsets > 0
         self.needs_model = self.fine_tunes or recipe.method_info.reads_gradients
         self._check(recipe)
+        if self.distils and not (recipe.fit.head or keeps_linear_head):
+            resolved["fit"] = recipe.fit.model_copy(update={"head": "kernel"})
 
         if self.fine_tunes:
             tuning = explained.training_recipe(raw.config, raw.table.kind)

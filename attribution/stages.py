@@ -34,8 +34,8 @@ _EXAMPLES = 3
 
 
 class AttributionJob(Job):
-    def __init__(self, explained: ExplainedModel, raw: RawCorpus) -> None:
-        self._setup = setup = AttributionSetup(explained, raw)
+    def __init__(self, explained: ExplainedModel, raw: RawCorpus, *, keeps_linear_head: bool) -> None:
+        self._setup = setup = AttributionSetup(explained, raw, keeps_linear_head=keeps_linear_head)
         self._recipe, self._corpus, self.model_fingerprint = setup.recipe, setup.corpus, setup.model_fingerprint
         self.stored_recipe, self.data_record = stored_form(setup.recipe), {"train": setup.corpus.as_json()}
         self.worker_functions = {

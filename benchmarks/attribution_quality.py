@@ -25,6 +25,7 @@ def variants(subsets):
     return {
         "airrep": labelled,
         "blend": labelled | {"fit": {"blend": True}},
+        "linear-head": labelled | {"fit": {"head": "linear"}},
         "no-labels": unlabelled,
         "no-labels-no-words": unlabelled | {"fit": {"words": 0.0}},
         "no-labels-all-layers": unlabelled | {"fit": {"layers": 6}},
@@ -36,19 +37,23 @@ def variants(subsets):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--subsets", type=int, default=40)
+    parser.add_argument("--subsets", type=int, default=12)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--output", type=Path, default=Path("runs/lds"))
+    parser.add_argument("--variants", nargs="+", default=list(variants(0)))
+    parser.add_argument("--peers", type=Path, nargs="*", default=[], help=".npy files of [queries, rows] scores")
     options = parser.parse_args()
 
     answers = [json.loads(line) for line in (options.folder / "lds.jsonl").read_text().splitlines()]
     groups, losses = [a["train_subset"] for a in answers], np.array([a["test_loss"] for a in answers]).T
     predictions = {}
-    for name, settings in variants(options.subsets).items():
+    for name in options.variants:
+        settings = variants(options.subsets)[name]
         recipe = {"task": "attribution", "model": options.model, "data": {"train": options.folder / "train.jsonl"}}
         run = trimtab.run(recipe | settings | {"output": options.output / name})
         predictions[name] = trimtab.Attributor.load(run).group_scores(options.folder / "test.jsonl", groups)
         print(f"{name}: {run.metrics['verdict']}", flush=True)
+    predictions |= {file.stem: np.load(file)[:, groups].sum(-1) for file in options.peers}
     for name, result in compare(predictions, losses).items():
         line = "{:<22} {:5.1f} ({:.1f} to {:.1f})".format(name, result["lds"], *result["interval"])
         if "lead" in result:

@@ -17,7 +17,8 @@ stages:
     attribution: stage:why
     queries: data/planets-asked.csv
     containing: Neptune  # Attribute only the model's answers that contain this word.
-    drop: 8
+    instead_of: Jupiter  # Spare the rows that support the right answer as much as the wrong one.
+    drop: auto  # the rows whose scores stand clear of the rest
   again:
     task: sft
     model: *start

@@ -32,6 +32,7 @@ Overrides = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the results as one JSON object.")]
 Page = Annotated[Path | None, typer.Option(help="Also write the results to this .html file.")]
 Indexed = Annotated[Path, typer.Argument(help="The folder of a finished attribution run.")]
+_COUNT = "N|N%|auto"
 
 
 def _show_version(asked: bool) -> None:
@@ -198,6 +199,9 @@ def explain(
     response: Annotated[
         str | None, typer.Option(help="The answer to explain. Default: the model generates one.")
     ] = None,
+    instead_of: Annotated[
+        str | None, typer.Option(help="The right answer. Rows score by how much more they support the wrong one.")
+    ] = None,
     queries: Annotated[
         Path | None, typer.Option(help="A file of prompts and answers to explain, instead of --prompt.")
     ] = None,
@@ -207,9 +211,15 @@ def explain(
     by: Annotated[
         str | None, typer.Option(help="Also sum the scores by this column of the training data.")
     ] = None,
-    keep: Annotated[int | None, typer.Option(min=1, help="Write only the N highest scoring rows to --to.")] = None,
+    highlight: Annotated[
+        bool | None,
+        typer.Option(help="Mark the words that matter in the top rows. Default: for --prompt, unless it is slow."),
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar=_COUNT, help="Write only the highest scoring rows to --to.")
+    ] = None,
     drop: Annotated[
-        int | None, typer.Option(min=1, help="Write all but the N highest scoring rows to --to.")
+        str | None, typer.Option(metavar=_COUNT, help="Write all but the highest scoring rows to --to.")
     ] = None,
     to: Annotated[
         Path | None,
@@ -222,10 +232,34 @@ def explain(
     """Rank the training rows by how much they support an answer."""
     from trimtab.commands import explaining
 
-    asked = explaining.Question(prompt, response, queries, top, by)
+    asked = explaining.Question(prompt, response, instead_of, queries, top, by, highlight)
     explaining.explain(
         run, asked, explaining.Copy(keep, drop, to), html, as_json=as_json, trusts=trust_remote_code
     )
+
+
+@app.command()
+def audit(
+    run: Indexed,
+    top: Annotated[
+        int | None, typer.Option(min=1, help="How many rows to show. Default: 20, or all of them with --json.")
+    ] = None,
+    to: Annotated[Path | None, typer.Option(help="Write a cleaned copy of the corpus to this new file.")] = None,
+    drop: Annotated[
+        str | None,
+        typer.Option(
+            metavar=_COUNT, help="How many rows the copy leaves out. Default: auto, which is the suspects."
+        ),
+    ] = None,
+    html: Page = None,
+    as_json: Json = False,
+    trust_remote_code: Trust = False,
+) -> None:
+    """Rank the training rows that look like flipped preferences, wrong answers or duplicates."""
+    from trimtab.commands import explaining
+
+    copy = explaining.Copy(None, "auto" if to and drop is None else drop, to)
+    explaining.audit(run, top, copy, html, as_json=as_json, trusts=trust_remote_code)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from align.evaluation.config import EvaluateRecipe
 from align.generate.config import GenerateRecipe
 from align.objectives.table import OBJECTIVES
-from attribution.config import AttributionRecipe, SelectRecipe
+from attribution.config import AttributionRecipe, AuditRecipe, SelectRecipe
 from lmbase.errors import InputError
 from lmbase.jobs import Job
 from lmbase.metrics.thresholds import Measured
@@ -115,6 +115,14 @@ TASKS = {
         lazy("attribution.index.selection:prepare"),
         lazy("trimtab.results.selection:show_selection_results"),
         lazy("trimtab.report.bodies:selection_report"),
+        {Product.ROWS: _selected_rows},
+        results=lambda recipe: ("rows",),
+    ),
+    "audit": TaskEntry(
+        AuditRecipe,
+        lazy("attribution.audit.job:prepare"),
+        lazy("trimtab.results.audit:show_audit_results"),
+        lazy("trimtab.report.audit:audit_report"),
         {Product.ROWS: _selected_rows},
         results=lambda recipe: ("rows",),
     ),

@@ -1,4 +1,4 @@
-"""The trained head on top of the base encoder: a linear layer, followed by lexical features.
+"""The trained head on top of the base encoder: a regression on its states, followed by lexical features.
 
 The lexical features hash the rare tokens that an answer adds to its prompt. Gradients and mean hidden states
 mostly capture an answer's form, so they score a wrong answer and a right one with the same wording alike. Only the
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from attribution.encoder.inputs import EncoderInput
+from attribution.encoder.kernel import STATES, KernelRegression
 
 LEXICAL_WIDTH = 384
 
@@ -34,7 +35,7 @@ class Lexicon(nn.Module):
 
     def forward(self, inputs: Sequence[EncoderInput]) -> Tensor:
         """[inputs, LEXICAL_WIDTH]"""
-        added = [sorted(set(ids[answer:]) - set(ids[:answer])) for ids, answer, _ in inputs]
+        added = [sorted(set(ids[answer:]) - set(ids[:answer])) for ids, answer, *_ in inputs]
         sizes, ids = torch.tensor(list(map(len, added))), torch.tensor([id for new in added for id in new]).long()
         tokens, places = ids.unique(return_inverse=True)
         weights = self.rarity.cpu()[ids]
@@ -61,10 +62,24 @@ def linear(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 class Head(nn.Module):
-    def __init__(self, projector: nn.Linear, lexicon: Lexicon | None, *, split: bool, sharpness: float) -> None:
+    def __init__(
+        self,
+        projector: nn.Linear,
+        lexicon: Lexicon | None,
+        kernel: KernelRegression | None = None,
+        *,
+        split: bool,
+        sharpness: float,
+    ) -> None:
         """With `split`, prompt and answer are averaged separately, as a joint mean drowns a short answer."""
         super().__init__()
-        self.projector, self.lexicon, self.split, self.sharpness = projector, lexicon, split, sharpness
+        self.projector, self.lexicon, self.kernel = projector, lexicon, kernel
+        self.split, self.sharpness = split, sharpness
+
+    @property
+    def states(self) -> int:
+        """How many states of the base encoder it reads."""
+        return STATES if self.kernel else 1 + self.split
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -76,7 +91,12 @@ class Head(nn.Module):
         has_lexicon = "lexicon.rarity" in weights
         lexicon = Lexicon(weights["lexicon.rarity"], weights["lexicon.length"]) if has_lexicon else None
         projector = linear(weights["projector.weight"], weights["projector.bias"])
-        return cls(projector, lexicon, split=settings["split"], sharpness=settings["sharpness"])
+        own = {
+            name.removeprefix("kernel."): value for name, value in weights.items() if name.startswith("kernel.")
+        }
+        kernel = KernelRegression(**own) if own else None
+        return cls(projector, lexicon, kernel, split=settings["split"], sharpness=settings["sharpness"])
 
     def forward(self, features: Tensor, inputs: Sequence[EncoderInput]) -> Tensor:
-        return torch.cat([self.projector(features), *([self.lexicon(inputs)] if self.lexicon else [])], dim=1)
+        vectors = self.projector(features) + (self.kernel(features, inputs) if self.kernel else 0)
+        return torch.cat([vectors, *([self.lexicon(inputs)] if self.lexicon else [])], dim=1)

@@ -14,6 +14,7 @@ class EncoderInput(NamedTuple):
     ids: list[int]
     answer_start: int
     is_truncated: bool
+    answer_end: int  # Only the closing special tokens follow.
 
 
 def tokenize(tokenizer: Any, raw: Sequence[PlainText], limit: int) -> list[EncoderInput]:
@@ -37,7 +38,7 @@ def tokenize(tokenizer: Any, raw: Sequence[PlainText], limit: int) -> list[Encod
         is_truncated = len(prompt) + len(answer) > room or part != tuple(text.strip() for text in whole)
         answer = answer[: max(room - len(prompt), room // 2)]
         asked = opening + prompt[max(len(prompt) + len(answer) - room, 0) :] + turn
-        inputs.append(EncoderInput(asked + answer + closing, len(asked), is_truncated))
+        inputs.append(EncoderInput(asked + answer + closing, len(asked), is_truncated, len(asked + answer)))
     return inputs
 
 

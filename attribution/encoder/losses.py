@@ -1,6 +1,6 @@
 """The maths of the encoder's two training stages.
 
-Distillation solves for the linear layer in closed form, so that its dot products match the teacher's. One backward
+Distillation solves for the head in closed form, so that its dot products match the teacher's. One backward
 pass per row gives a target for every pair of rows, whereas a fine-tune gives only one label per query.
 
 The ranking loss then trains on the labels: a subset that lowered a query's loss more should score higher for it.
@@ -45,12 +45,12 @@ class Standardizer(NamedTuple):
 
 def distil(inputs: Tensor, teacher: Tensor, width: int) -> nn.Linear:
     """Ridge regression from centred [rows, features] to the teacher's [rows, any width]."""
-    targets, given = _principal_components(teacher, width), inputs.cpu().double()
+    targets, given = principal_components(teacher, width), inputs.cpu().double()
     weight = torch.linalg.solve(given.T @ given + _PENALTY * torch.eye(given.shape[1]), given.T @ targets)
     return linear(weight.T.float(), targets.mean(0).float()).to(inputs.device)
 
 
-def _principal_components(vectors: Tensor, width: int) -> Tensor:
+def principal_components(vectors: Tensor, width: int) -> Tensor:
     """[rows, width] that best preserve the vectors' dot products, scaled to a mean squared norm of 1."""
     directions, values, _ = randomized_svd(vectors.numpy(), width, n_oversamples=64, n_iter=7, random_state=0)
     coordinates = torch.tensor(directions * values).double()

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from attribution.corpus import plain_text
-from attribution.embedder import Embedder, OnProgress, digest, no_progress
+from attribution.corpus import PlainText, plain_text
+from attribution.embedder import Embedder, OnProgress, Vectors, digest, no_progress
 from attribution.encoder import pretrained
 from attribution.encoder.head import Head
 from attribution.encoder.inputs import MAX_TOKENS, EncoderInput, tokenize
@@ -20,6 +20,7 @@ from lmbase.devices import default_device, without_cudnn_attention
 from lmbase.models.hub import ModelSource
 
 _CPU_TOKENS, _GPU_TOKENS = 1024, 32768
+_PART_LENGTH = 600  # in characters
 
 
 class Encoder(nn.Module, Embedder):
@@ -40,7 +41,8 @@ class Encoder(nn.Module, Embedder):
 
     def save(self, folder: Path) -> None:
         if self.head:
-            self.base.config.airrep = {"format_version": pretrained.FORMAT_VERSION, **self.head.settings}
+            version = pretrained.FORMAT_VERSION if self.head.kernel else 1
+            self.base.config.airrep = {"format_version": version, **self.head.settings}
         self.base.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
         if self.head:
@@ -50,9 +52,22 @@ class Encoder(nn.Module, Embedder):
     def embed(self, answers: Sequence[Example], progress: OnProgress = no_progress) -> NDArray[np.float32]:
         inputs = self.tokenize(answers)
         self.truncated += sum(item.is_truncated for item in inputs)
-        features = self.features(inputs, progress, split=bool(self.head and self.head.split))
+        features = self.features(inputs, progress, states=self.head.states if self.head else 1)
         vectors: Tensor = self.head(features, inputs) if self.head else nn.functional.normalize(features)
         return vectors.cpu().numpy()
+
+    @torch.no_grad()
+    def separate_states(self, texts: Sequence[PlainText], progress: OnProgress) -> tuple[Vectors, Vectors]:
+        states = []
+        for start in range(0, len(texts), self.segment_rows):
+            block = texts[start : start + self.segment_rows]
+            # Each is encoded in the place of an answer. A long prompt keeps its end, where the question is.
+            parts = [part for prompt, answer in block for part in (prompt[-_PART_LENGTH:], answer[:_PART_LENGTH])]
+            inputs = tokenize(self.tokenizer, [PlainText("", part) for part in parts], self._limit)
+            means = self.features(inputs, lambda done, start=start: progress(2 * start + done), states=2)  # type: ignore[misc]
+            states.append(means.chunk(2, dim=1)[1].cpu().numpy())
+        both = np.concatenate(states)
+        return both[0::2], both[1::2]
 
     @property
     def fingerprint(self) -> str:
@@ -72,26 +87,31 @@ class Encoder(nn.Module, Embedder):
             start += len(batch)
 
     def features(
-        self, inputs: Sequence[EncoderInput], progress: OnProgress = no_progress, *, split: bool
+        self, inputs: Sequence[EncoderInput], progress: OnProgress = no_progress, *, states: int
     ) -> Tensor:
-        """[inputs, features]: the mean hidden states that the head reads."""
+        """[inputs, states x hidden size]
+
+        One state is the mean over all tokens. Otherwise they are the means of the prompt and of the answer, and
+        then the states of the answer's first and last tokens.
+        """
         means, order = [], []
         for batch in self.batches(inputs):
-            means.append(self._means([inputs[place] for place in batch], split))
+            means.append(self._means([inputs[place] for place in batch], states))
             order += batch
             progress(len(order))
         return torch.cat(means)[torch.tensor(order).argsort()]
 
-    def _means(self, inputs: list[EncoderInput], split: bool) -> Tensor:
+    def _means(self, inputs: list[EncoderInput], count: int) -> Tensor:
         device, padding = self.base.device, self.tokenizer.pad_token_id or 0
         ids = nn.utils.rnn.pad_sequence([torch.tensor(item.ids) for item in inputs], True, padding)
         places = torch.arange(ids.shape[1], device=device)
-        lengths, answers = torch.tensor([(len(p.ids), p.answer_start) for p in inputs], device=device).T[..., None]
+        bounds = [(len(item.ids), item.answer_start, item.answer_end) for item in inputs]
+        lengths, starts, ends = torch.tensor(bounds, device=device).T[..., None]
         is_real = places < lengths
         stack = self.base.get_encoder() if self.base.config.is_encoder_decoder else self.base
         with without_cudnn_attention():
             states = stack(input_ids=ids.to(device), attention_mask=is_real.long())[0]
-        parts = [places < answers, is_real & (places >= answers)] if split else [is_real]
-        weights = torch.stack(parts, 1).float()
+        parts = [places < starts, is_real & (places >= starts), is_real & (places == starts), places == ends - 1]
+        weights = torch.stack(parts[:count] if count > 1 else [is_real], 1).float()
         means: Tensor = (weights / weights.sum(-1, keepdim=True).clamp(min=1)) @ states
         return means.flatten(1)

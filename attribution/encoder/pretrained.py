@@ -26,7 +26,7 @@ from lmbase.models.hub import ModelSource, locate_model
 from lmbase.models.loading import check_whole, loading
 from lmbase.runs import ENCODER, Run, is_run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # An encoder whose head has no kernel regression is still written as version 1.
 HEAD = "head.safetensors"
 # The tokens of this text go into the fingerprint, to tell one tokenizer from another.
 PROBE = PlainText("Which Tokenizer splits naïve café text, 1234?", "This one.")

@@ -16,7 +16,8 @@ from attribution.embedder import Embedder
 from attribution.encoder import pretrained
 from attribution.encoder.head import Head, Lexicon, linear
 from attribution.encoder.inputs import EncoderInput
-from attribution.encoder.losses import Standardizer, backward_in_chunks, distil, ranking_loss
+from attribution.encoder.kernel import STATES, KernelRegression
+from attribution.encoder.losses import Standardizer, backward_in_chunks, distil, principal_components, ranking_loss
 from attribution.encoder.network import Encoder
 from attribution.labels.label_set import LabelSet, RankingBatch
 from attribution.labels.lds import labels_of, lds
@@ -49,12 +50,14 @@ class EncoderTrainer:
         self._projector = linear(start[:, 1:], start[:, 0].clone()).to(device)
         self._sharpness = 1.0 if self._is_paper else 0.0
         self._lexicon: Lexicon | None = None
+        self._kernel: KernelRegression | None = None
+        self._state_count = 1 if self._is_paper else STATES if fit.head == "kernel" else 2
         self._states: dict[tuple[int, ...], Tensor] = {}  # features of the untrained base, by input
 
     @property
     def encoder(self) -> Encoder:
         projector = self._standardizer.folded(self._projector)
-        head = Head(projector, self._lexicon, split=not self._is_paper, sharpness=self._sharpness)
+        head = Head(projector, self._lexicon, self._kernel, split=not self._is_paper, sharpness=self._sharpness)
         return Encoder(self._backbone.base, self._backbone.tokenizer, head)
 
     @torch.no_grad()
@@ -64,18 +67,24 @@ class EncoderTrainer:
             found = self._backbone.features(
                 list(new.values()),
                 lambda done: self._progress("Encoding", done, len(new)),
-                split=not self._is_paper,
+                states=self._state_count,
             )
             self._states.update(zip(new, found, strict=True))
         return torch.stack([self._states[key] for key in keys])
 
     def distil(self, answers: Sequence[Example], teacher: Embedder) -> None:
         inputs = self._backbone.tokenize(answers)
-        self._standardizer = Standardizer.of(features := self._features(inputs), parts=2)
-        standardized = self._standardizer(features)
-        self._projector = distil(standardized, torch.tensor(teacher.embed(answers)), self._fit.width or _WIDTH)
+        self._standardizer = Standardizer.of(features := self._features(inputs), self._state_count)
+        taught, width = torch.tensor(teacher.embed(answers)), self._fit.width or _WIDTH
+        if self._fit.head == "kernel":  # The linear layer starts at zero, and learns only from the labels.
+            self._kernel = KernelRegression.fit(features, inputs, principal_components(taught, width))
+            self._projector = linear(features.new_zeros(width, features.shape[1]), features.new_zeros(width))
+            vectors = self._kernel(features, inputs)
+        else:
+            self._projector = distil(self._standardizer(features), taught, width)
+            vectors = self._projector(self._standardizer(features))
         if self._fit.words:
-            length = (self._fit.words * self._projector(standardized).square().sum(1).mean().item()) ** 0.5
+            length = (self._fit.words * vectors.square().sum(1).mean().item()) ** 0.5
             self._lexicon = Lexicon.fit(inputs, len(self._backbone.tokenizer), length)
 
     def rank(self, label_set: LabelSet, folder: RunWriter) -> dict[str, Any]:
@@ -84,11 +93,17 @@ class EncoderTrainer:
         inputs, labels = self._backbone.tokenize(answers), labels_of(batch.losses)
         features = None if fit.trains_base else self._features(inputs)
         lexical = self._lexicon(inputs) if self._lexicon else torch.empty(len(inputs), 0)
+        regressed = self._kernel(features, inputs) if self._kernel and features is not None else None
 
         def embed(places: list[int]) -> Tensor:
-            chunk, split = [inputs[place] for place in places], not self._is_paper
-            states = self._backbone.features(chunk, split=split) if features is None else features[places]
-            return torch.cat([self._projector(self._standardizer(states)).cpu(), lexical[places]], dim=1)
+            chunk = [inputs[place] for place in places]
+            states = (
+                self._backbone.features(chunk, states=self._state_count) if features is None else features[places]
+            )
+            vectors = self._projector(self._standardizer(states))
+            if self._kernel:
+                vectors = vectors + (self._kernel(states, chunk) if regressed is None else regressed[places])
+            return torch.cat([vectors.cpu(), lexical[places]], dim=1)
 
         def chunked(places: list[int]) -> list[list[int]]:
             if fit.trains_base:

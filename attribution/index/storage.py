@@ -270,7 +270,7 @@ class Index:
         own = partial(self._embedder.embed_counting, progress=lambda done: progress(done * len(answers) // size))
         parts, truncated = zip(*processes.spread(EMBED, own, shares), strict=True)
         self._truncated += sum(truncated)
-        return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+        return stacked(parts)
 
     def scores(self, queries: Vectors) -> NDArray[np.float32]:
         """[queries, sides of all rows], summed in fp32."""
@@ -278,7 +278,7 @@ class Index:
         for segment in self._segments:
             if segment.file:
                 own = slice(starts[segment.first], starts[segment.first + segment.rows])
-                scores[:, own] = self._products(self._folder / segment.file, queries)
+                scores[:, own] = self._products(self._load(segment), queries)
         return scores
 
     def row_scores(self, sides: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -290,11 +290,31 @@ class Index:
         """The text of one of a row's sides, and what it is called."""
         return row.texts[at].as_json() | self.weighting.side(float(self._weights.data[row.sides][at]))
 
-    def _products(self, file: Path, queries: Vectors) -> Any:
+    def segments(self) -> Iterator[tuple[sparse.csr_array, Vectors]]:
+        """For each segment, the [rows, sides] weights of its indexed rows, and the vectors of those sides."""
+        for segment in self._segments:
+            if segment.file:
+                numbers = segment.first + np.flatnonzero(self.is_indexed[segment.first :][: segment.rows])
+                own = self._weights[numbers]
+                weights = sparse.csr_array((own.data, np.arange(own.nnz), own.indptr))
+                yield weights, self._vectors_in(segment, own.indices)
+
+    def first_vector(self, row: IndexedRow) -> Vectors:
+        """[1, width]: that of the row's first side."""
+        segment = next(own for own in reversed(self._segments) if own.first <= row.number)
+        return self._vectors_in(segment, np.array([row.sides.start]))
+
+    def _vectors_in(self, segment: _Segment, sides: NDArray[Any]) -> Vectors:
+        return self._load(segment)[sides - self._weights.indptr[segment.first]].astype(np.float32)
+
+    def _load(self, segment: _Segment) -> Any:
+        file = self._folder / str(segment.file)
         try:
-            stored = sparse.load_npz(file) if file.suffix == ".npz" else np.load(file, mmap_mode="c")
+            return sparse.load_npz(file) if file.suffix == ".npz" else np.load(file, mmap_mode="c")
         except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise damaged(self._folder, error) from error
+
+    def _products(self, stored: Any, queries: Vectors) -> Any:
         if sparse.issparse(stored):
             return (stored @ queries.T).toarray().T
         # In chunks that fit the CPU's cache, and with torch, which converts fp16 several times faster than numpy.
@@ -358,6 +378,10 @@ def _scalar_fields(record: Record) -> str:
     fields = record.fields if isinstance(record.fields, dict) else {}
     plain = {name: value for name, value in fields.items() if isinstance(value, str | int | float)}
     return json.dumps({field_key(name): str(value)[:_LONGEST_VALUE] for name, value in plain.items()})
+
+
+def stacked(parts: Sequence[Vectors]) -> Vectors:
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
 
 
 def top_indices(scores: NDArray[Any], count: int) -> NDArray[np.int64]:

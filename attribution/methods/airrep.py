@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from attribution.config import AttributionRecipe
+from attribution.corpus import PlainText
 from attribution.embedder import Embedder, OnProgress, Vectors, digest, no_progress
 from attribution.encoder.head import LEXICAL_WIDTH
 from attribution.encoder.network import Encoder
@@ -102,6 +103,9 @@ class Blend(Embedder):
             # Rescale so that the lexical features keep their configured weight.
             encoded[:, -LEXICAL_WIDTH:] *= (1 + _TEACHER_RATIO) ** 0.5
         return np.hstack([encoded, self._weight**0.5 * self._teacher.embed(answers, progress)])
+
+    def separate_states(self, texts: Sequence[PlainText], progress: OnProgress) -> tuple[Vectors, Vectors]:
+        return self._encoder.separate_states(texts, progress)
 
     @property
     def fingerprint(self) -> str:

@@ -49,6 +49,11 @@ class Tfidf(Embedder, Method):
     def embed(self, answers: Sequence[Example], progress: OnProgress = no_progress) -> Vectors:
         return self._vectorizer.transform(_texts(answers))
 
+    def known_share(self, answer: Example) -> float:
+        words, rarest = set(self._vectorizer.build_analyzer()(*_texts([answer]))), self._vectorizer.idf_.max()
+        known = sum(self._weights[word] ** 2 for word in words & self._weights.keys())
+        return float(np.sqrt(known / (known + len(words - self._weights.keys()) * rarest**2)))
+
     @cached_property
     def fingerprint(self) -> str:
         return digest(self._weights)

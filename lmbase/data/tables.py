@@ -139,6 +139,11 @@ class TableSchema:
     def has_answer(self, record: Record) -> bool:
         return self._schemas[record.file].layout.kind != PROMPTS
 
+    def has_rejected(self, record: Record) -> bool:
+        """Whether the row is a preference pair, even if the table reads only its chosen answer."""
+        layout = self._schemas[record.file].layout
+        return layout.kind == PREFERENCES and not layout.selected
+
     def expected(self, record: Record) -> str | None:
         """In a table of prompts: the answer that a usable row has itself, or else its `target` field."""
         schema = self._schemas[record.file]

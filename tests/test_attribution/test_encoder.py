@@ -115,7 +115,7 @@ def test_chunked_gradients_are_the_plain_ones(trained, monkeypatch):
 
     def embed(places):
         chunk = [inputs[place] for place in places]
-        return trained.head(trained.features(chunk, split=True), chunk)
+        return trained.head(trained.features(chunk, states=2), chunk)
 
     def loss_of(table):
         return ranking_loss(pool((table[:3] @ table.T)[:, subsets], 1.0), labels)
@@ -140,13 +140,13 @@ def test_a_long_row_keeps_the_end_of_its_prompt_and_the_start_of_its_answer(befo
 
 def test_the_lexicon_matches_the_rare_tokens_that_answers_add_to_their_prompts():
     rows = [[1, 2, 0, 2, 7], [1, 2, 0, 2, 8], [3, 4, 0, 7, 7], [7, 4, 0, 7, 4]]  # two of prompt, three of answer
-    inputs = [EncoderInput(ids, 2, False) for ids in rows]
-    lexicon = Lexicon.fit(inputs + [EncoderInput([0], 0, False)] * 95, 9, 3.0)
+    inputs = [EncoderInput(ids, 2, False, len(ids)) for ids in rows]
+    lexicon = Lexicon.fit(inputs + [EncoderInput([0], 0, False, 1)] * 95, 9, 3.0)
     vectors, weight = lexicon(inputs), np.log(100 / 4) ** 2
     same, twin, reworded, copied = (vectors @ vectors[0]).tolist()
     assert same == reworded == pytest.approx(9 * weight**2 / (1 + weight**2))
     assert (abs(twin) < 0.15 * same, copied) == (True, 0)
-    assert not lexicon([EncoderInput([5, 5], 1, False)]).any()
+    assert not lexicon([EncoderInput([5, 5], 1, False, 2)]).any()
 
 
 def test_a_special_token_in_a_row_stays_text():

@@ -65,7 +65,7 @@ def test_an_explanation_gives_file_line_text_percentile_and_influence():
     file.write_text("\n\n" + file.read_text())
     [explanation] = indexed(file=file).explain(QUERIES[:1], top=3, by=" KIND")
     scores = EXPECTED[0]
-    assert list(explanation) == ["prompt", "completion", "generated", "most", "least", "influence"]
+    assert list(explanation) == ["prompt", "completion", "generated", "stands_out", "most", "least", "influence"]
     assert explanation["most"][0] == {
         "row": 1,
         "file": str(file.resolve()),

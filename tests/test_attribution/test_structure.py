@@ -41,7 +41,7 @@ def test_a_method_is_one_class_and_one_entry(monkeypatch):
 
 
 def test_a_subpackage_imports_only_those_before_it():
-    order = ["labels", "encoder", "methods", "index"]
+    order = ["labels", "encoder", "methods", "index", "audit"]
     for position, name in enumerate(order):
         source = "".join(file.read_text() for file in (PACKAGE / name).glob("*.py"))
         imported = set(re.findall(r"(?:from|import) attribution(?:\.| import )(\w+)", source))
@@ -50,7 +50,8 @@ def test_a_subpackage_imports_only_those_before_it():
 
 
 def test_the_package_and_its_entry_points_import_no_torch():
-    code = "import sys, attribution.job, attribution.index.selection; sys.exit('torch' in sys.modules)"
+    entries = "attribution.job, attribution.index.selection, attribution.audit.job"
+    code = f"import sys, {entries}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=PACKAGE.parent, check=True)
 
 

@@ -22,7 +22,7 @@ from tests import tiny
 from trimtab import InputError
 from trimtab.resuming import flat
 
-TASKS = ["sft", "bpo", "prompts", "attribution", "select", "evaluate", "generate", "pipeline", "sweep"]
+TASKS = ["sft", "bpo", "prompts", "attribution", "select", "audit", "evaluate", "generate", "pipeline", "sweep"]
 SEEDS = range(int(os.environ.get("TRIMTAB_FAULT_SEEDS", "1")))
 on_write = []
 
@@ -52,6 +52,7 @@ def recipes(recipe, attribution, model_folder):
         | {"evaluation": {"rows": 2}},
         "attribution": attribution | {"labels": {"subsets": 8, "subset_size": 2, "queries": 6}},
         "select": {"task": "select", "attribution": "index", "queries": queries, "drop": 3},
+        "audit": {"task": "audit", "attribution": "index", "drop": 3},
         "evaluate": {"task": "evaluate", "model": str(model_folder), "data": {"eval": recipe["data"]["eval"]}}
         | {"samples": {"draws": 0, "max_new_tokens": 3}},
         "generate": {"task": "generate", "model": str(model_folder), "data": {"prompts": recipe["data"]["train"]}}
@@ -110,7 +111,7 @@ def results(run):
 @pytest.mark.parametrize("task", TASKS)
 def test_faults_change_nothing_but_the_time(recipes, attribution, task, seed, monkeypatch):
     recipe, draw, writes = recipes[task], random.Random(f"{task} {seed}"), []
-    if task == "select":
+    if task in ("select", "audit"):
         trimtab.run({"task": "attribution", "method": "tfidf", "data": attribution["data"], "output": "index"})
     with monkeypatch.context() as counting:
         counting.setattr(sys.modules[__name__], "on_write", [lambda: writes.append(1)])

@@ -166,6 +166,7 @@ def made_tiny(name, model):
 
 def test_the_bundled_repair_loop_runs_when_made_tiny(model_folder, encoder_folder):
     small = {"stages.why.encoder": encoder_folder, "stages.clean.containing": None}
+    small |= {"stages.clean.drop": 8}
     small |= {"stages.why.labels": {"subsets": 0}, "stages.why.fit.gradient_rows": 16}
     small |= {f"stages.{name}.train.num_train_epochs": 0.1 for name in ("first", "again")}
     stages = trimtab.run(made_tiny("repair", model_folder), small).metrics["stages"]

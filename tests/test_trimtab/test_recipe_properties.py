@@ -47,6 +47,7 @@ def starts():
     found = {name: load_recipe(name).model_dump(exclude_defaults=True) for name in named}
     stages = load_recipe("repair").stages.values()
     found |= {stage["task"]: stage for stage in stages if stage["task"] in ("attribution", "select")}
+    found["audit"] = {"task": "audit", "attribution": "why"}
     found["generate"] = load_recipe("iterated-bpo").stages["sample1"]
     pipeline = {"task": "pipeline", "stages": {"a": TUNING, "b": TUNING | {"model": "stage:a"}, "c": SWEEP}}
     return {recipe["task"]: recipe | {"output": "o"} for recipe in (*found.values(), TUNING, SWEEP, pipeline)}
@@ -98,6 +99,7 @@ def test_the_recipes_that_are_mutated_are_valid_and_of_every_task():
             "prompts",
             "attribution",
             "select",
+            "audit",
             "evaluate",
             "generate",
             "pipeline",

@@ -33,7 +33,7 @@ from trimtab.workflows.config import SweepRecipe
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 Where = Callable[[Key], str]
-_CANNOT_CONTAIN = {"pipeline": ("pipeline",), "sweep": ("pipeline", "sweep", "select")}
+_CANNOT_CONTAIN = {"pipeline": ("pipeline",), "sweep": ("pipeline", "sweep", "select", "audit")}
 _CODE = "FILE.py"  # appended to a key, to ask where the path of a function starts
 _CONTROL = re.compile(r"[\x00-\x1f\x85]")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")

@@ -52,6 +52,7 @@ def page_of_explanations(run: Path, result: Mapping[str, Any], by: str | None) -
     sections = [
         ReportSection(
             f"Query {number}",
+            notes=list(filter(None, [attribution.caution(explanation)])),
             tables=[attribution.influence_table(explanation["influence"], by)] if by else [],
             samples=[attributed(explanation, end) for end in ("most", "least")],
         )
@@ -62,10 +63,12 @@ def page_of_explanations(run: Path, result: Mapping[str, Any], by: str | None) -
 
 
 def attributed(explanation: Mapping[str, Any], end: str) -> Sample:
-    def side(row: Mapping[str, Any]) -> tuple[str, str]:
+    def side(row: Mapping[str, Any]) -> tuple[str, attribution.Pieces]:
         heading = "{}:{line} · {score:+.3g} ({percentile:.1f}%)".format(Path(row["file"]).name, **row)
         lead = attribution.SIDES.get((row.get("side", ""), row["score"] > 0), "→ ")
-        return heading, f"{row['prompt'].strip()}\n{lead}{row['completion'].strip()}"
+        prompt, answer = (attribution.pieces_of(row, part) for part in ("prompt", "completion"))
+        return heading, [*prompt, (f"\n{lead}", False), *answer]
 
     asked = f"{explanation['prompt'].strip()}\n→ {explanation['completion'].strip()}"
+    asked += f"\nInstead of: {explanation['instead_of'].strip()}" if "instead_of" in explanation else ""
     return Sample(asked, list(map(side, explanation[end])), f"Rows that support this {end}")

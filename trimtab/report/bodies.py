@@ -193,10 +193,15 @@ def selection_report(run: Run) -> ReportBody:
         Tile("Rows written", f"{metrics['written']:,}", f"of {metrics['of']:,}, in {duration(metrics['seconds'])}")
     ]
     answers = [
-        Sample(answer["prompt"], [("Attributed" if answer["traced"] else "Not attributed", answer["completion"])])
+        Sample(
+            answer["prompt"],
+            [("Attributed" if answer["traced"] else "Not attributed", answer["completion"])]
+            + [("Instead of", answer.get("instead_of", ""))] * ("instead_of" in answer),
+        )
         for answer in metrics["answers"][:MOST_SAMPLES]
     ]
-    rows = ReportSection("Selected rows", tables=[selection.selected_table(run, _MOST_ROWS)])
+    table = selection.selected_table(metrics["selected"], selection.action_of(run), _MOST_ROWS)
+    rows = ReportSection("Selected rows", tables=[table])
     return ReportBody(
         tiles, [selection.summary(run), metrics["trust"]], [rows, ReportSection("Queries", samples=answers)]
     )

@@ -28,7 +28,7 @@ class Sample(NamedTuple):
     """A text, such as a prompt, above several texts side by side, each with a heading."""
 
     text: str
-    sides: Sequence[tuple[str, str]]
+    sides: Sequence[tuple[str, str | Sequence[tuple[str, bool]]]]  # A text may be in pieces, some highlighted.
     heading: str = ""
     per_line: int = 0  # how many sides go on one line; with 0, as many as fit
 

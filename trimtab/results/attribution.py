@@ -1,6 +1,9 @@
 """Shows an attribution run's metrics, and its explanations, on the terminal."""
 
 import os
+import re
+from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,8 @@ SIDES = {
     for side, title in titles.items()
     for supports, effect in zip((True, False), effects, strict=True)
 }
-_SHOWN_GROUPS = 10
+_SHOWN_GROUPS, _PROMPT_LENGTH, _ANSWER_LENGTH = 10, 160, 240
+Pieces = list[tuple[str, bool]]  # of a text, each with whether it is highlighted
 
 
 def show_attribution_results(run: Run) -> None:
@@ -63,20 +67,23 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
     out.print(Text.assemble(("Prompt: ", "bold"), end_of(explanation["prompt"])))
     label = "The model's answer: " if explanation["generated"] else "Answer: "
     out.print(Text.assemble((label, "bold"), start_of(explanation["completion"])))
+    if "instead_of" in explanation:
+        out.print(Text.assemble(("Instead of: ", "bold"), start_of(explanation["instead_of"])))
+    if warning := caution(explanation):
+        out.print(warning, style="yellow")
     files = {row["file"] for name in ("most", "least") for row in explanation[name]}
     here = f"{Path.cwd()}{os.sep}"
-    for name in ("most", "least"):
+    for name in ("most", "least") if files else ():
         table = Table("Line", "Score", "Percentile", "Text", title=f"Rows that support it {name}", show_lines=True)
         table.columns[0].overflow = table.columns[3].overflow = "fold"
         for row in explanation[name]:
             # A JSON array is often written on one line.
             place = f"{row['line']}" + (f" (item {row['item']})" if row["file"].lower().endswith(".json") else "")
-            answer = SIDES.get((row.get("side"), row["score"] > 0), "") + start_of(row["completion"])
             table.add_row(
                 Text(inert(f"{row['file'].removeprefix(here)}:{place}" if len(files) > 1 else place)),
                 f"{row['score']:+.3g}",
                 f"{row['percentile']:.1f}",
-                Text.assemble((end_of(row["prompt"]) + "\n", "dim"), answer),
+                _row_text(row),
             )
         out.print(table)
     if len(files) == 1:
@@ -84,6 +91,49 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
     if by is not None:
         out.print(influence_table(explanation["influence"], by))
     out.print()
+
+
+def caution(explanation: Mapping[str, Any]) -> str:
+    """What a reader must know before trusting the rows, if anything."""
+    if not explanation["most"]:
+        return "The answer is the one that it is contrasted with, so there is no difference to explain."
+    if explanation["stands_out"]:
+        return ""
+    reason = (
+        "no row favours one of the two answers clearly more than the other rows do"
+        if "instead_of" in explanation
+        else "no row is unusually close to this answer, compared with how close the rows are to one another"
+    )
+    return (
+        f"Nothing in the corpus stands out: {reason}. The model may have learned it elsewhere, or from many rows "
+        "together. The rows below are only the nearest."
+    )
+
+
+def pieces_of(row: Mapping[str, Any], part: str) -> Pieces:
+    """Cuts a row's `prompt` or `completion` at its highlights, and strips the spaces around it."""
+    text = row[part].rstrip()
+    cuts = [
+        len(text) - len(text.lstrip()),
+        *(end for span in row.get("highlights", {}).get(part, ()) for end in span),
+    ]
+    return [(text[start:end], at % 2 == 1) for at, (start, end) in enumerate(pairwise([*cuts, len(text)]))]
+
+
+def _row_text(row: Mapping[str, Any]) -> Text:
+    parts = [pieces_of(row, part) for part in ("prompt", "completion")]
+    prompt, answer = (
+        Text.assemble(*((inert(re.sub(r"\s+", " ", words)), "reverse" * is_marked) for words, is_marked in pieces))
+        for pieces in parts
+    )
+    prompt = prompt if len(prompt) <= _PROMPT_LENGTH else Text("…") + prompt[-_PROMPT_LENGTH:]
+    answer = answer if len(answer) <= _ANSWER_LENGTH else answer[:_ANSWER_LENGTH] + "…"
+    prompt.stylize("dim")
+    text = Text.assemble(prompt, "\n", SIDES.get((row.get("side", ""), row["score"] > 0), ""), answer)
+    # They are also listed, because the cell may be too short for them, and a pipe shows no styles.
+    if marked := dict.fromkeys(words for pieces in parts for words, is_marked in pieces if is_marked):
+        text.append(f"\nWords that matter: {start_of(', '.join(marked))}", "italic")
+    return text
 
 
 def influence_table(groups: list[dict[str, Any]], by: str) -> Table:
