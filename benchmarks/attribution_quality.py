@@ -1,21 +1,19 @@
 """The LDS of AirRep, its ablations and the baselines, on fine-tunes that Trimtab did not make.
 
-python benchmarks/attribution_quality.py FOLDER --output runs/lds
+python -m benchmarks.attribution_quality FOLDER --output runs/lds
 
 FOLDER has train.jsonl, test.jsonl and lds.jsonl, whose lines give a `train_subset` and each query's `test_loss`.
 Only train.jsonl is learned from.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import numpy as np
 
 import trimtab
 from attribution.labels.lds import compare
-
-TUNING = {"learning_rate": 5e-5, "lr_scheduler_type": "constant", "per_device_train_batch_size": 16}
+from benchmarks.corpora import MODEL, TUNING, read_rows
 
 
 def variants(subsets):
@@ -38,13 +36,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--subsets", type=int, default=12)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--output", type=Path, default=Path("runs/lds"))
     parser.add_argument("--variants", nargs="+", default=list(variants(0)))
     parser.add_argument("--peers", type=Path, nargs="*", default=[], help=".npy files of [queries, rows] scores")
     options = parser.parse_args()
 
-    answers = [json.loads(line) for line in (options.folder / "lds.jsonl").read_text().splitlines()]
+    answers = read_rows(options.folder / "lds.jsonl")
     groups, losses = [a["train_subset"] for a in answers], np.array([a["test_loss"] for a in answers]).T
     predictions = {}
     for name in options.variants:

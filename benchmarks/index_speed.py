@@ -1,12 +1,11 @@
 """Rows indexed per second vs LoGra, and a query's time and memory over a million indexed rows.
 
-python benchmarks/index_speed.py CORPUS.jsonl ATTRIBUTION_RUN
+python -m benchmarks.index_speed CORPUS.jsonl ATTRIBUTION_RUN
 
 The run gives the trained encoder. The million rows have random vectors, which take as long to search as any.
 """
 
 import argparse
-import json
 import multiprocessing
 import random
 import re
@@ -21,12 +20,7 @@ import numpy as np
 
 import trimtab
 from attribution.encoder.network import Encoder
-
-
-def write(file, rows):
-    with file.open("w") as lines:
-        lines.writelines(json.dumps(row) + "\n" for row in rows)
-    return file
+from benchmarks.corpora import read_rows, write_rows
 
 
 def ask(run, queries):
@@ -48,11 +42,10 @@ def main():
     parser.add_argument("--indexed", type=int, default=1_000_000)
     options = parser.parse_args()
 
-    rows = [json.loads(line) for line in options.corpus.read_text().splitlines()]
-    rows = random.Random(0).sample(rows, options.rows + 8)
+    rows = random.Random(0).sample(read_rows(options.corpus), options.rows + 8)
     with tempfile.TemporaryDirectory() as name:
         folder, rates = Path(name), {}
-        first, rest = write(folder / "first.jsonl", rows[:8]), write(folder / "rest.jsonl", rows[8:])
+        first, rest = write_rows(folder / "first.jsonl", rows[:8]), write_rows(folder / "rest.jsonl", rows[8:])
         methods = {"logra": {"model": options.model}, "airrep": {"encoder": options.encoder}}
         for method, settings in methods.items():
             recipe = {"task": "attribution", "method": method, "data": {"train": first}, "output": folder / method}
@@ -67,7 +60,7 @@ def main():
             trimtab.AirRep.from_pretrained(options.encoder).encode(rows[:1]).shape[1],
             np.random.default_rng(0),
         )
-        many = write(
+        many = write_rows(
             folder / "many.jsonl",
             ({"prompt": f"Question {number}", "completion": "An answer"} for number in range(options.indexed)),
         )
