@@ -18,7 +18,7 @@ from trimtab.tasks import recipe_classes
 PINNED = Path(__file__).with_name("surface.txt")
 MEMBERS = {
     "AirRep": "encode from_pretrained save_pretrained",
-    "Attributor": "add explain group_scores load rows scores select trust write",
+    "Attributor": "add audit explain group_scores load rows scores select trust write",
     "BPOTrainer": "__init__",
     "HaloConfig": "__init__",
     "HaloTrainer": "__init__",
