@@ -1,6 +1,5 @@
 """`Attributor`: scores, explains, selects and audits the rows in a finished attribution run's index."""
 
-import itertools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -21,7 +20,7 @@ from attribution.embedder import Vectors, constant_scores
 from attribution.explained import finished_run
 from attribution.index.highlights import highlights
 from attribution.index.queries import Queries, Query, QueryReader
-from attribution.index.standing_out import NEARLY_A_COPY, clear_count, closeness, typical_closeness
+from attribution.index.standing_out import QueryScores, StandoutFinder, closeness
 from attribution.index.storage import Index, top_indices
 from attribution.labels.lds import pool
 from attribution.methods.base import load_embedder
@@ -42,8 +41,9 @@ _BLOCK = 2**25
 
 class _Scored(NamedTuple):
     query: Query
-    vector: Vectors  # [1, width]
-    sides: Scores  # its scores for the sides of all rows
+    vector: Vectors  # [1, width]: that of its answer, minus that of its contrast
+    scores: QueryScores
+    rows: Scores  # for every row, indexed or not
 
 
 class Attributor:
@@ -65,7 +65,7 @@ class Attributor:
         self._index = Index(run.path / INDEX, self._embedder)
         self._index.check_sources()
         self._reader = QueryReader(run, trust_remote_code)
-        self._typical_closeness: float | None = None
+        self._standouts = StandoutFinder(self._index)
 
     @classmethod
     def load(cls, run: str | os.PathLike[str] | Run, *, trust_remote_code: bool = False) -> Self:
@@ -79,7 +79,7 @@ class Attributor:
 
     def scores(self, queries: Queries) -> Scores:
         """Returns [queries, rows]. A rejected or bad answer counts negatively. A row that is left out scores 0."""
-        return np.stack([self._index.row_scores(scored.sides) for scored in self._each(queries)])
+        return np.stack([scored.rows for scored in self._each(queries)])
 
     def group_scores(self, queries: Queries, groups: Sequence[Sequence[int]]) -> Scores:
         """Returns [queries, groups], where each group is a list of row numbers.
@@ -89,7 +89,7 @@ class Attributor:
         members = [self._members(group) for group in groups]
         if len(set(map(len, groups))) > 1 and self._embedder.sharpness is not None:
             log.warning("The groups differ in size, but a group's score is a weighted mean, which ignores size")
-        rows = (torch.from_numpy(self._index.row_scores(scored.sides)) for scored in self._each(queries))
+        rows = (torch.from_numpy(scored.rows) for scored in self._each(queries))
         pooled = [[pool(row[group], self._embedder.sharpness) for group in members] for row in rows]
         return np.array(pooled, np.float32)
 
@@ -105,15 +105,11 @@ class Attributor:
         _check_count(top, "top")
         column = None if by is None else self._column(by)
         explanations = []
-        for scored in self._each(queries):
-            query, vector, sides = scored
-            scores = self._index.row_scores(sides)[self._index.is_indexed]
-            explanation: dict[str, Any] = query.as_json() | {"stands_out": self._stands_out(scored, scores)}
+        for query, vector, found, rows in self._each(queries):
+            scores, among = rows[self._index.is_indexed], self._index.is_indexed
+            explanation: dict[str, Any] = query.as_json() | {"stands_out": len(self._standouts(found)) > 0}
             for name, sign in (("most", 1), ("least", -1)):
-                is_empty = query.has_no_difference
-                explanation[name] = (
-                    [] if is_empty else self._index.top_rows(sides, self._index.is_indexed, top, sign)
-                )
+                explanation[name] = self._index.top_rows(found.sides, among, top, sign) if rows.any() else []
             for row in explanation["most"] if highlight else ():
                 text = PlainText(row["prompt"], row["completion"])
                 row["highlights"] = highlights(text, partial(self._scores_of_texts, vector))
@@ -123,7 +119,7 @@ class Attributor:
     def select(self, queries: Queries, count: int | str) -> list[int]:
         """Returns the numbers of the rows that rank highest for any one of the queries, best first.
 
-        `count` is their number, a percentage such as `"10%"`, or `"auto"` for those that stand clear of the rest.
+        `count` is their number, a percentage such as `"10%"`, or `"auto"` for those that stand out.
         """
         numbers = np.flatnonzero(self._index.is_indexed)
         wanted = number_of(checked(count, "`count`"), len(numbers))
@@ -132,15 +128,17 @@ class Attributor:
         # Among rows of equal rank, the one with the highest z-score for its query comes first.
         best, is_tied = np.full(len(numbers), np.inf), False
         for scored in self._each(queries):
-            scores = self._index.row_scores(scored.sides)[numbers]
-            top = top_indices(scores, wanted or clear_count(scores))
+            scores = scored.rows[numbers]
+            top = top_indices(scores, wanted) if wanted else self._standouts(scored.scores)
             top = top[: np.argmin(np.append(scores[top] != 0, False))]  # With TF-IDF, the rest tie at 0.
-            is_tied |= bool(len(top)) and (scores >= scores[top[-1]]).sum() > len(top)
+            is_tied |= bool(wanted and len(top)) and (scores >= scores[top[-1]]).sum() > len(top)
             z_scores = (scores[top] - scores.mean()) / (scores.std() or 1)
             best[top] = np.minimum(best[top], np.arange(len(top)) + 0.5 - np.arctan(z_scores) / np.pi)
-        if not (found := int(np.isfinite(best).sum())) and not wanted:
+        if not (found := int(np.isfinite(best).sum())):
             raise InputError(
-                "No row stands out for any of these answers. To take the top rows, give their number."
+                "No row supports any of these answers, so there is nothing to select. Check the queries."
+                if wanted
+                else "No row stands out for any of these answers. To take the top rows anyway, give their number."
             )
         if wanted and found < wanted:
             log.warning(f"Only {found} rows are selected, as the rest have nothing in common with any query")
@@ -203,50 +201,38 @@ class Attributor:
             self._index = Index(self._run.path / INDEX, self._embedder)  # Another process may have added to it.
             folder.note_move({})  # The index is about to store a path from here.
             added = self._index.add(corpus, progress or (lambda *_: None))
-            self._typical_closeness = None
+            self._standouts = StandoutFinder(self._index)
             folder.log("added", source=config.train, rows=added)
         return added
 
     def _each(self, queries: Queries) -> Iterator[_Scored]:
-        asked, step = self._reader.read(queries), max(_BLOCK // len(self._index), 1)
-        if same := sum(query.has_no_difference for query in asked):
-            log.warning(f"In {same} of {len(asked)} queries the two answers are the same, so every row scores 0")
+        asked, step, alike = self._reader.read(queries), max(_BLOCK // len(self._index), 1), 0
         for start in range(0, len(asked), step):
-            block = asked[start : start + step]
-            vectors = self._vectors(block)
-            for at, (query, sides) in enumerate(zip(block, self._index.scores(vectors), strict=True)):
-                if not (
-                    query.has_no_difference or np.ptp(self._index.row_scores(sides)[self._index.is_indexed]) > 0
-                ):
-                    raise constant_scores(self._recipe.method, f" for query {start + at + 1}")
-                yield _Scored(query, vectors[at : at + 1], sides)
+            for number, scored in enumerate(self._scored(asked[start : start + step]), start + 1):
+                if not np.ptp(scored.rows[self._index.is_indexed]) > 0:
+                    if not scored.query.contrast:
+                        raise constant_scores(self._recipe.method, f" for query {number}")
+                    alike += 1
+                yield scored
+        if alike:
+            which = "the query" if len(asked) == 1 else f"{alike} of the {len(asked)} queries"
+            reason = "the two answers agree, or differ only in words that the index lacks"
+            log.warning(f"Every row scores 0 for {which}, because {reason}")
 
-    def _vectors(self, queries: Sequence[Query]) -> Vectors:
-        """Each query's answer minus its contrast, if it has one."""
+    def _scored(self, queries: Sequence[Query]) -> Iterator[_Scored]:
         contrasts = [query.contrast for query in queries if query.contrast]
         vectors, truncated = self._embedder.embed_counting([query.example for query in queries] + contrasts)
         if truncated:
             log.warning(f"{truncated} long queries were truncated to the prompt's end and the answer's start")
-        signs, contrast_places = (
-            sparse.lil_array((len(queries), vectors.shape[0]), dtype=np.float32),
-            itertools.count(len(queries)),
-        )
+        scores, contrast_places = self._index.scores(vectors), iter(range(len(queries), vectors.shape[0]))
         for at, query in enumerate(queries):
-            signs[at, at] = weight = float(not query.has_no_difference)
+            vector, sides = vectors[at : at + 1], scores[at]
+            close = closeness(vector, sides) * np.float32(self._embedder.known_share(query.example))
             if query.contrast:
-                signs[at, next(contrast_places)] = -weight
-        return signs.tocsr() @ vectors
-
-    def _stands_out(self, scored: _Scored, row_scores: Scores) -> bool:
-        """No row is a difference of two answers, so a contrast cannot be compared with the corpus's own rows."""
-        if scored.query.contrast:
-            return clear_count(row_scores) > 0
-        best = closeness(scored.vector, scored.sides) * self._embedder.known_share(scored.query.example)
-        if best >= NEARLY_A_COPY:
-            return True
-        if self._typical_closeness is None:
-            self._typical_closeness = typical_closeness(self._index)
-        return best >= self._typical_closeness and clear_count(row_scores) > 0
+                other = next(contrast_places)
+                other = at if query.has_no_difference else other
+                vector, sides = vector - vectors[other : other + 1], sides - scores[other]
+            yield _Scored(query, vector, QueryScores(sides, close), self._index.row_scores(sides))
 
     def _scores_of_texts(self, query: Vectors, texts: Sequence[PlainText]) -> Scores:
         products = self._embedder.embed(list(map(self._reader.example, texts))) @ query.T

@@ -194,7 +194,7 @@ class SelectRecipe(Recipe):
     how much more it supports the wrong answer than the right one, so the rows that teach the right one stay."""
     drop: RowCount | None = None
     """Write the corpus without the rows that support the answers most. Give their number, a percentage such as
-    `10%`, or `auto` for the rows whose scores stand clear of the rest."""
+    `10%`, or `auto` for the rows that stand out from the rest."""
     keep: RowCount | None = None
     """Write only the rows that support the answers most, counted as for `drop`. Set either `drop` or `keep`."""
     trust_remote_code: bool = False

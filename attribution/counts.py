@@ -1,14 +1,16 @@
 """How many rows to drop or keep: a number, a percentage of the indexed rows, or `auto`."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator
+from pydantic import BeforeValidator
 
 from lmbase.errors import InputError
 from lmbase.section import SettingError
 
+log = logging.getLogger(__name__)
 AUTO = "auto"
 SUSPECT = 0.5  # the audit score from which a row is a suspect
 _FORM = re.compile(r"(\d{1,12})|(\d{0,3}\.?\d{1,9}) ?%")
@@ -16,7 +18,7 @@ _EXPECTED = "must be a whole number of at least 1, a percentage such as 10%, or 
 
 
 def _parsed(count: object) -> int | str | None:
-    text = str(count).strip().lower()
+    text = str(int(count) if isinstance(count, float) and count.is_integer() else count).strip().lower()
     if not (found := _FORM.fullmatch(text)):
         return AUTO if text == AUTO else None
     if found[1]:
@@ -31,13 +33,13 @@ def checked(count: object, name: str) -> int | str:
     return parsed
 
 
-def _checked_setting(count: int | str) -> int | str:
+def _checked_setting(count: object) -> int | str:
     if (parsed := _parsed(count)) is None:
         raise SettingError("", f"is {count!r}, but {_EXPECTED}")
     return parsed
 
 
-RowCount = Annotated[int | str, AfterValidator(_checked_setting)]
+RowCount = Annotated[int | str, BeforeValidator(_checked_setting)]
 
 
 def number_of(count: int | str, rows: int) -> int | None:
@@ -53,4 +55,7 @@ def worst_rows(audited: Sequence[Mapping[str, Any]], count: int | str) -> list[i
         return [entry["row"] for entry in audited if entry["score"] >= SUSPECT]
     if number >= len(audited):
         raise InputError(f"Cannot drop {number} rows, because the index has {len(audited)}. Ask for fewer.")
-    return [entry["row"] for entry in audited[:number]]
+    rows = [entry["row"] for entry in audited[:number] if entry["score"] > 0]
+    if len(rows) < number:
+        log.warning(f"The copy leaves out {len(rows):,} rows, not {number:,}, because no check ranks the others")
+    return rows

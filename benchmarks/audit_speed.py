@@ -7,6 +7,7 @@ Each row joins two random rows of the file, so that nearly all are different. Th
 
 import argparse
 import random
+import resource
 import tempfile
 import time
 from pathlib import Path
@@ -39,7 +40,8 @@ def main():
                 attributor, started = trimtab.Attributor.load(run), time.perf_counter()
                 attributor.audit()
                 seconds = time.perf_counter() - started
-            print(f"{size:,} {kind}: {seconds:.1f} s, or {1000 * seconds / size:.2f} ms per row", flush=True)
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+            print(f"{size:,} {kind}: {1000 * seconds / size:.2f} ms per row; {peak:.1f} GB so far", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ stages:
     queries: data/planets-asked.csv
     containing: Neptune  # Attribute only the model's answers that contain this word.
     instead_of: Jupiter  # Spare the rows that support the right answer as much as the wrong one.
-    drop: auto  # the rows whose scores stand clear of the rest
+    drop: auto  # the rows that stand out from the rest
   again:
     task: sft
     model: *start

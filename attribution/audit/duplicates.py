@@ -5,6 +5,7 @@ in a shared instruction, is no evidence of a copy. Only rows that share a rarer 
 linearly with the corpus.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +22,7 @@ _SIMILAR = 0.8  # the Jaccard similarity that the two rows, and their answers al
 # Three changed words make this many shingles differ. Two questions about one long passage differ by more.
 _MOST_DIFFERENT = 18
 _BLOCK_ROWS, _WIDTH = 2048, 2**23
+_CHANGES_MEANING = re.compile(r"\d.*|\W|no|not|never|cannot|t")  # The last is the end of "isn't".
 
 
 class ComparedRow(NamedTuple):
@@ -31,6 +33,7 @@ class ComparedRow(NamedTuple):
 class Original(NamedTuple):
     position: int
     similarity: float
+    changed: tuple[str, ...] = ()  # the words that only one of the two has
 
 
 def duplicated(rows: Sequence[ComparedRow]) -> dict[int, Original]:
@@ -46,8 +49,14 @@ def duplicated(rows: Sequence[ComparedRow]) -> dict[int, Original]:
     answers = _sets((own for answer in rows[at].answers for own in _shingles(*answer)) for at in distinct)
     for later, earlier, similarity in _near_pairs((prompts + answers).sign(), answers):
         if similarity > found.get(distinct[later], Original(0, 0.0)).similarity:
-            found[distinct[later]] = Original(distinct[earlier], similarity)
+            changed = sorted(_vocabulary(rows[distinct[later]]) ^ _vocabulary(rows[distinct[earlier]]))
+            if not any(map(_CHANGES_MEANING.fullmatch, changed)):
+                found[distinct[later]] = Original(distinct[earlier], similarity, tuple(changed))
     return found
+
+
+def _vocabulary(row: ComparedRow) -> set[str]:
+    return {word for text in (row.prompt, *(text for _, text in row.answers)) for word in words_of(text)}
 
 
 def _shingles(role: str, text: str) -> list[str]:

@@ -14,8 +14,12 @@ Dense = NDArray[np.float32]  # [rows, width]
 PRIOR_SHARE = 0.1
 PRIOR = float(np.log(PRIOR_SHARE / (1 - PRIOR_SHARE)))
 _BLOCK_ROWS = 4096
-# Chinese and Japanese have no spaces, so each of their characters counts as a word. So does a symbol such as +.
-_WORD = re.compile(r"""[^\W\u3040-\u9fff]+|[^\s.,!?;:'"\u2018-\u201f\u3001\u3002]""")
+_WORD = re.compile(
+    r"""\d+(?:[.,:]\d+)+  # a number keeps its separators
+    | [^\W\u3040-\u9fff]+  # Chinese and Japanese have no spaces, so each of their characters counts as a symbol
+    | !(?==) | (?<=\d)! | [^\s.,!?;:'"\u2018-\u201f\u3001\u3002]  # a symbol, but not punctuation""",
+    re.VERBOSE,
+)
 
 
 class Suspicion(NamedTuple):

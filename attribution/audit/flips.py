@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.special import expit
+from scipy.stats import logistic
 from sklearn.feature_extraction.text import HashingVectorizer
 
 from attribution.audit.features import PRIOR, PRIOR_SHARE, Dense, Suspicion, leave_one_out, sketched, unit
@@ -40,9 +41,11 @@ def directions(rows: RatedRows) -> Dense:
     return np.hstack([*views, labels[:, None]], dtype=np.float32)
 
 
-def flipped(blocks: Iterable[RatedRows]) -> Suspicion:
-    """`separation` is the share of rows that the other rows predict correctly."""
+def flipped(blocks: Iterable[RatedRows]) -> Suspicion | None:
+    """`separation` is the share of rows that the others predict correctly. With only one label, there is none."""
     inputs = np.concatenate(list(map(directions, blocks)))
+    if abs(inputs[:, -1].sum()) == len(inputs):
+        return None
     margins = leave_one_out(inputs, np.ones((len(inputs), 1), np.float32), _PENALTY)[:, 0].astype(np.float64)
     labels, prior = inputs[:, -1], PRIOR
     good, bad = (margins[labels == label] for label in (1, -1))
@@ -51,10 +54,9 @@ def flipped(blocks: Iterable[RatedRows]) -> Suspicion:
         # but its rarity alone must not make a row a suspect.
         margins -= labels * (good.mean() - bad.mean()) / 2
         prior = prior - labels * min(max(np.log(len(good) / len(bad)), PRIOR / 2), -PRIOR / 2)
-    else:  # A label that every row has tells nothing.
-        margins[labels != 0] = 0
-    # Margins are taken to be normal, with mean m for sound rows and -m for flipped ones. The variance has floors,
-    # because the estimate is too low where fewer rows are flipped than the prior assumes.
+    # Margins are taken to be logistic, whose tails are heavier than normal, around m for sound rows and -m for
+    # flipped ones. The variance has floors, as its estimate is too low if fewer rows are flipped than assumed.
     mean = max(margins.mean() / (1 - 2 * PRIOR_SHARE), 0.0)
-    variance = max(np.square(margins).mean() - mean**2, margins.var() / 4, (mean / 4) ** 2, 1e-12)
-    return Suspicion(expit(prior - 2 * mean * margins / variance), float((margins > 0).mean()))
+    variance = max(np.square(margins).mean() - mean**2, margins.var() / 2, (mean / 3) ** 2, 1e-12)
+    sound, flip = (logistic.logpdf(margins, centre, np.sqrt(3 * variance) / np.pi) for centre in (mean, -mean))
+    return Suspicion(expit(prior + flip - sound), float((margins > 0).mean()))

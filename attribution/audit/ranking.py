@@ -28,6 +28,7 @@ class Check(NamedTuple):
     finding: str  # the reason for a suspect row
     otherwise: str
     separation: str  # a sentence about `Suspicion.separation`
+    needs: str = f"at least {_FEWEST_ROWS} rows with a prompt"
 
 
 _PREDICTED = "The other rows predict {:.0%} of the rows correctly, where a guess would get about half"
@@ -60,6 +61,7 @@ _CHECKS = {
         "Flipped label: similar answers in other rows have the opposite label.",
         "Probably not a flipped label: the other rows do not clearly contradict it.",
         _PREDICTED,
+        f"at least {_FEWEST_ROWS} rows, with both good and bad answers",
     ),
 }
 
@@ -128,7 +130,8 @@ def _without_prompt(side: dict[str, Any]) -> dict[str, Any]:
 def _duplicate(row: IndexedRow, earlier: IndexedRow, original: Original) -> dict[str, Any]:
     place = f"item {earlier.item}" if earlier.file.lower().endswith(".json") else f"line {earlier.line}"
     place += f" of {Path(earlier.file).name}" * (earlier.file != row.file)
-    reason = f"Near-duplicate: it differs from {place} by a few words."
+    reason = f"Near-duplicate: it differs from {place} by a few words"
+    reason += f" ({', '.join(original.changed)})." if original.changed else "."
     if original.similarity == 1:
         reason = f"Duplicate: it has the same words as {place}."
     return {"kind": _DUPLICATE, "reason": reason, "duplicate_of": earlier.number}
@@ -140,7 +143,7 @@ def _verdict(check: Check, suspicion: Suspicion | None, rows: int, bad: int, cop
 
     start, duplicates = f"Among {counted(rows, 'row')}, the audit found", counted(copies, "duplicate")
     if not suspicion:
-        return f"{start} {duplicates}. To find {check.noun}s, it needs at least {_FEWEST_ROWS} rows with a prompt."
+        return f"{start} {duplicates}. To find {check.noun}s, it needs {check.needs}."
     found = f"{start} {counted(bad, f'likely {check.noun}')} and {duplicates}."
     warning = f" So on this corpus it will miss most {check.noun}s." * (suspicion.separation < _RELIABLE)
     return f"{found} {check.separation.format(suspicion.separation)}.{warning}"

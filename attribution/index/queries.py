@@ -127,17 +127,16 @@ class QueryReader:
         instead_of = next((given.pop(name) for name in list(given) if _is_contrast(name)), None)
         asked = Record(record.line, given)
         columns = columns_in(asked, self._data.columns)
-        table = Table("The query", [asked], columns, (COMPLETIONS, PROMPTS))
-        if table.has_rejected(asked):
-            table = Table("The query", [asked], columns, (PREFERENCES,))
+        table = Table("The query", [asked], columns, (PREFERENCES, COMPLETIONS, PROMPTS))
+        if not table.has_rejected(asked):  # Of several candidates, only the best is explained.
+            table = Table("The query", [asked], columns, (COMPLETIONS, PROMPTS))
         example = table.example(asked, reads_verdicts=False)
         if isinstance(example, Chat):  # Only a conversation's last answer is explained.
             example = replace(example, learn_history=False)
         first, *others = sides(example)
-        if not others and instead_of is None and "rejected" not in named_in(columns.get("ignore", [])):
-            instead_of = (
-                rejected if isinstance(rejected := given.get("rejected"), str) else None
-            )  # by a `completion`
+        if table.kind != PREFERENCES and instead_of is None and isinstance(given.get("rejected"), str):
+            # Beside a `completion`, it can only mean the second answer.
+            instead_of = None if "rejected" in named_in(columns.get("ignore", [])) else given["rejected"]
         if instead_of is not None:
             if others:
                 raise RowError(f"it has both `rejected` and `{INSTEAD_OF}`. Remove one of them")

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from attribution.attributor import Attributor
     from attribution.index.queries import Query
 
+# Only the scripts that put spaces between words count: Latin, Greek and Cyrillic.
+_NOT_IN_A_WORD = r"(?!(?<=[0-9a-z\u00c0-\u052f])[0-9a-z\u00c0-\u052f])"
+
 
 def prepare(recipe: SelectRecipe, earlier: Mapping[str, Any]) -> Job:
     """`earlier` is not needed, because this recipe names nothing on the Hub."""
@@ -55,6 +58,7 @@ class SelectionJob(CorpusCopyJob):
             answers.append(query.as_json() | {"traced": is_traced})
         if not traced:
             problem = f"contains {recipe.containing!r}" if recipe.containing else "differs from its `instead_of`"
+            problem += " as a whole word" * bool(recipe.containing and recipe.instead_of)
             raise InputError(
                 f"None of the {len(answers)} answers {problem}, so none can be traced. The first answer is "
                 f"{quoted(answers[0]['completion'], 200)}. Change `queries` or `containing`."
@@ -67,5 +71,6 @@ class SelectionJob(CorpusCopyJob):
         """With `containing`, the contrast keeps the rest of the answer's wording, which then cancels out."""
         if not (right := self._recipe.instead_of):
             return query
-        text = wanted.sub(lambda _: right, plain_text(query.example).answer) if wanted.pattern else right
+        whole = re.compile(f"{_NOT_IN_A_WORD}{wanted.pattern}{_NOT_IN_A_WORD}", re.IGNORECASE)
+        text = whole.sub(lambda _: right, plain_text(query.example).answer) if wanted.pattern else right
         return query._replace(contrast=self._reader.with_answer(query.example, text))

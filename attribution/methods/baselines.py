@@ -52,7 +52,7 @@ class Tfidf(Embedder, Method):
     def known_share(self, answer: Example) -> float:
         words, rarest = set(self._vectorizer.build_analyzer()(*_texts([answer]))), self._vectorizer.idf_.max()
         known = sum(self._weights[word] ** 2 for word in words & self._weights.keys())
-        return float(np.sqrt(known / (known + len(words - self._weights.keys()) * rarest**2)))
+        return float(np.sqrt(known / max(known + len(words - self._weights.keys()) * rarest**2, 1e-30)))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -140,7 +140,7 @@ class TableSchema:
         return self._schemas[record.file].layout.kind != PROMPTS
 
     def has_rejected(self, record: Record) -> bool:
-        """Whether the row is a preference pair, even if the table reads only its chosen answer."""
+        """Whether the row is written as a preference pair, as opposed to having a pair selected from it."""
         layout = self._schemas[record.file].layout
         return layout.kind == PREFERENCES and not layout.selected
 

@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 import trimtab
 from attribution.audit.duplicates import ComparedRow, duplicated
 from attribution.audit.features import leave_one_out, words_of
+from attribution.counts import worst_rows
 from attribution.embedder import Embedder
 from lmbase.data.sources import read
 from lmbase.errors import InputError
@@ -136,7 +137,7 @@ def test_only_the_later_copy_of_a_row_is_a_duplicate():
     }
     assert copies == {
         81: (0, "Duplicate: it has the same words as line 1."),
-        82: (80, "Near-duplicate: it differs from line 81 by a few words."),
+        82: (80, "Near-duplicate: it differs from line 81 by a few words (please)."),
     }
 
 
@@ -149,9 +150,10 @@ LONG = " ".join(WORDS)
         [(f"{LONG} Classify: item{at}", "yes") for at in range(30)],
         [(f"{LONG} Is the sky above it blue?", "yes"), (f"{LONG} Do many fish live there?", "yes")],
         [(LONG, "Sydney"), (LONG, "Canberra")],
-        [("2+2", "4"), ("2*2", "4")],
+        [("2+2", "4"), ("2*2", "4"), ("a = 1,500", "b"), ("a != 1,500", "b"), ("a = 1.500", "b")],
+        [("How?", f"{LONG} {end}") for end in ("40 grams", "4 grams", "not 4 grams")],
     ],
-    ids=["a shared instruction", "a shared passage", "another answer", "another symbol"],
+    ids=["a shared instruction", "a shared passage", "another answer", "another symbol", "another amount"],
 )
 def test_rows_that_only_look_alike_are_not_duplicates(rows):
     assert duplicated([ComparedRow(prompt, [("answer", answer)]) for prompt, answer in rows]) == {}
@@ -159,7 +161,7 @@ def test_rows_that_only_look_alike_are_not_duplicates(rows):
 
 def test_a_flipped_copy_of_a_pair_is_not_its_duplicate():
     sides = [list(zip(("chosen", "rejected"), answers, strict=True)) for answers in ("ab", "ba", "ab")]
-    assert duplicated([ComparedRow(LONG, own) for own in sides]) == {2: (0, 1.0)}
+    assert duplicated([ComparedRow(LONG, own) for own in sides]) == {2: (0, 1.0, ())}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -188,6 +190,7 @@ def test_a_few_rows_or_documents_are_checked_only_for_duplicates(rows):
     found = indexed(rows + rows[:1]).audit()
     assert suspects(found) == {len(rows): "duplicate"}
     assert "needs at least 20 rows with a prompt" in found["verdict"]
+    assert worst_rows(found["rows"], 3) == [len(rows)]
 
 
 def test_a_pipeline_trains_on_the_cleaned_copy(model_folder):

@@ -42,8 +42,8 @@ def test_a_contrast_scores_the_difference_of_its_two_answers(method, encoder_fol
     queries = [
         WRONG | {"instead_of": answers[1]},
         WRONG | {"rejected": answers[1]},
-        RIGHT,
-        {"prompt": ASKED, "chosen": answers[0], "rejected": answers[1]},
+        {"prompt": ASKED, "candidates": list(answers), "scores": [0, 1]},
+        {"prompt": ASKED, "chosen": answers[0], "rejected": answers[1], "output": answers[1]},
         {"prompt": user, "chosen": turns[0], "rejected": turns[1]},
     ]
     expected = np.stack([wrong - right] * 2 + [right] + [wrong - right] * 3)
@@ -59,10 +59,13 @@ def test_auto_selects_the_wrong_rows_and_spares_their_true_twins():
 def test_a_query_whose_answers_are_the_same_scores_zero_and_selects_nothing(caplog):
     attributor, same = indexed(planted()), WRONG | {"instead_of": "it is  SYDNEY"}
     assert not attributor.scores([same]).any()
-    assert "In 1 of 1 queries the two answers are the same" in caplog.text
+    assert "Every row scores 0 for the query, because the two answers agree" in caplog.text
     assert attributor.explain([same])[0]["most"] == []
     with pytest.raises(InputError, match="No row stands out"):
         attributor.select([same], "auto")
+    with pytest.raises(InputError, match="nothing to select"):
+        attributor.select([same], 3)
+    assert not attributor.scores([WRONG | {"completion": "Perth", "instead_of": "Hobart"}]).any()
 
 
 @pytest.mark.parametrize(
@@ -102,8 +105,22 @@ def test_the_count_is_that_of_the_raised_scores_and_none_in_noise(rows, seed):
 
 def test_an_answer_that_no_row_resembles_does_not_stand_out():
     invented = {"prompt": "What do elephants dream of?", "completion": "It seems nobody knows."}
-    found = indexed(planted()).explain([WRONG, invented, invented | {"instead_of": "Grass."}])
+    unrelated = [invented, invented | {"instead_of": "Canberra."}]
+    found = (attributor := indexed(planted())).explain([WRONG, *unrelated])
     assert [explanation["stands_out"] for explanation in found] == [True, False, False]
+    assert attributor.select([WRONG, *unrelated], "auto") == attributor.select([WRONG], "auto")
+
+
+def test_copies_of_the_answer_stand_out_even_if_half_the_corpus_is_one():
+    assert indexed(planted()[9:29] + [WRONG] * 20).select([WRONG], "auto") == list(range(20, 40))
+
+
+def test_select_replaces_only_whole_words():
+    indexed(planted())
+    queries = tiny.write_jsonl(Path("q.jsonl"), [WRONG | {"completion": "Sydney, say Sydneysiders."}])
+    recipe = {"task": "select", "attribution": "why", "containing": "sydney", "instead_of": "Canberra", "drop": 1}
+    [answer] = trimtab.run(recipe | {"queries": queries, "output": "clean"}).metrics["answers"]
+    assert answer["instead_of"] == "Canberra, say Sydneysiders."
 
 
 def test_the_highlighted_words_are_those_that_the_row_shares_with_the_query():

@@ -111,7 +111,7 @@ def audit(run: Path, top: int | None, copy: Copy, page: Path | None, *, as_json:
         if copy.to:
             found["written"] = copy.write(attributor, worst_rows(found["rows"], copy.amount))
     if page:
-        pages.save(page, page_of_audit(run, found | {"rows": found["rows"][:top]}))
+        pages.save(page, page_of_audit(run, found))
     if as_json:
         print(json.dumps(found | {"rows": found["rows"][:top]}, indent=2))
         return

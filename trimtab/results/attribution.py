@@ -96,17 +96,14 @@ def show_explanation(explanation: dict[str, Any], by: str | None) -> None:
 def caution(explanation: Mapping[str, Any]) -> str:
     """What a reader must know before trusting the rows, if anything."""
     if not explanation["most"]:
-        return "The answer is the one that it is contrasted with, so there is no difference to explain."
+        return (
+            "There is no difference to explain: the answers agree, or differ only in words that the index lacks."
+        )
     if explanation["stands_out"]:
         return ""
-    reason = (
-        "no row favours one of the two answers clearly more than the other rows do"
-        if "instead_of" in explanation
-        else "no row is unusually close to this answer, compared with how close the rows are to one another"
-    )
     return (
-        f"Nothing in the corpus stands out: {reason}. The model may have learned it elsewhere, or from many rows "
-        "together. The rows below are only the nearest."
+        "Nothing in the corpus stands out: no row is both close to this answer and clearly ahead of the rest. "
+        "The model may have learned it elsewhere, or from many rows together. The rows below are only the nearest."
     )
 
 

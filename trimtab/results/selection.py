@@ -22,7 +22,8 @@ def show_selection_results(run: Run) -> None:
 def show_selected(rows: Sequence[Mapping[str, Any]], action: str, queries: Sequence[Mapping[str, Any]]) -> None:
     out, files = console(), Counter(Path(row["file"]).name for row in rows)
     out.print(selected_table(rows, action, _SHOWN, "by --json"))
-    text = f"{action} {len(rows):,} rows for {len(queries):,} {'query' if len(queries) == 1 else 'queries'}"
+    text = f"{action} {len(rows):,} {'row' if len(rows) == 1 else 'rows'}"
+    text += f" for {len(queries):,} {'query' if len(queries) == 1 else 'queries'}"
     text += (
         ": " + ", ".join(f"{count:,} from {name}" for name, count in files.most_common()) if len(files) > 1 else ""
     )
