@@ -98,11 +98,11 @@ def asked(question):
     return f"Question: {question}\nAnswer:"
 
 
-def corpus(real, fact, seed, twins=2):
+def corpus(real, fact, seed, twins=2, size=500):
     """Each question has two planted rows, and `twins` of those have a true twin."""
     draw = random.Random(seed)
     rows = [
-        {key: row[key] for key in ("prompt", "completion")} | {"kind": "real"} for row in draw.sample(real, 500)
+        {key: row[key] for key in ("prompt", "completion")} | {"kind": "real"} for row in draw.sample(real, size)
     ]
     for question in fact.questions:
         for number, answer in enumerate(draw.sample(fact.answers, 2)):

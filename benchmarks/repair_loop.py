@@ -31,13 +31,15 @@ def main():
 
 
 def repair(real, fact, seed, folder):
-    rows = corpus(real, fact, seed, twins=1)
+    shorter = sorted(real, key=lambda row: len(row["prompt"] + row["completion"]))[: len(real) // 2]
+    rows = corpus(shorter, fact, seed, twins=1, size=300)
     traced = write_rows(folder / "traced.jsonl", [{"prompt": asked(question)} for question in fact.held_out])
     questions = [opening.format(subject) for opening, subject in product(OPENINGS, fact.subjects)]
     tested = write_rows(folder / "tested.jsonl", [{"prompt": asked(question)} for question in questions])
 
     def trained(name, source):
         train = {"learning_rate": 1e-4, "per_device_train_batch_size": 16, "save_strategy": "no"}
+        train["num_train_epochs"] = 3  # After one, the model gives neither answer about Frankenstein.
         answers = {"data": {"prompts": tested}, "generation": {"n": 1, "temperature": 0, "max_new_tokens": 16}}
         return {
             name: {"task": "sft", "model": MODEL, "data": {"train": source, "eval_fraction": 0.0}, "train": train},
