@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from attribution.config import AttributionRecipe
 from attribution.corpus import PlainText, TextOnlyRenderer, columns_in, plain_text, sides
 from lmbase.data.config import named_in
+from lmbase.data.layouts import PROMPT_FIELDS
 from lmbase.data.messages import Chat, Example, Text, answered, turn
 from lmbase.data.records import Record, field_key, where
 from lmbase.data.rendering import Renderer
@@ -102,6 +103,11 @@ class QueryReader:
         records, found = self.parse(queries)
         if not (unanswered := [at for at, query in enumerate(found) if query.is_generated]):
             return found
+        if not self._recipe.model:
+            asked = quoted(plain_text(found[unanswered[0]].example).prompt, 200)
+            raise InputError(
+                f"The query {asked} has no answer, and the run has no `model` to write one. Add its answer."
+            )
         fields = records[unanswered[0]].fields
         names = [repr(name) for name, value in fields.items() if value is not None and not _is_contrast(name)]
         if len(names) > 1:  # One of them may be meant as the answer.
@@ -127,7 +133,12 @@ class QueryReader:
         instead_of = next((given.pop(name) for name in list(given) if _is_contrast(name)), None)
         asked = Record(record.line, given)
         columns = columns_in(asked, self._data.columns)
-        table = Table("The query", [asked], columns, (PREFERENCES, COMPLETIONS, PROMPTS))
+        try:
+            table = Table("The query", [asked], columns, (PREFERENCES, COMPLETIONS, PROMPTS))
+        except InputError:
+            if blank := [name for name in record.fields if field_key(str(name)) in PROMPT_FIELDS - given.keys()]:
+                raise RowError(f"its `{blank[0]}` is empty. Fill it in, or remove the row") from None
+            raise
         if not table.has_rejected(asked):  # Of several candidates, only the best is explained.
             table = Table("The query", [asked], columns, (COMPLETIONS, PROMPTS))
         example = table.example(asked, reads_verdicts=False)
@@ -158,8 +169,8 @@ class QueryReader:
 
     @cached_property
     def _sampler(self) -> tuple[Sampler, Renderer]:
-        if not (source := self.locate_model()):
-            raise InputError("A query has no answer, and the run has no `model` to write one. Add its answer.")
+        source = self.locate_model()
+        assert source
         model, renderer = load_model(source, *inference_place(), source.quant), load_renderer(source, self._data)
         return Sampler(Scorer(model), renderer.template), renderer
 
