@@ -15,6 +15,7 @@ from align.config import stored_form
 from align.evaluation.before_after import BeforeAfter
 from align.evaluation.overlap import inherited_overlap, keep_prompts
 from align.export.compatibility import write_config
+from align.schedule import schedule_in_words
 from align.training import budgeting, preview
 from align.training.callbacks.best_step import BestStep
 from align.training.callbacks.reporting import LimitRecorder, LoggingCallback, Trackers
@@ -97,11 +98,11 @@ class TrainingJob(Job):
         show(self.data)
         for sentence in self._preview["notes"]:
             log.info(sentence)
+        log.info(schedule_in_words(budgeting.schedule(self.arguments, len(self.data.train))))
 
     def inspect(self, shown: int) -> dict[str, Any]:
         data, rows = self.data, self.data.not_held_out
-        steps, per_epoch = budgeting.steps(self.arguments, len(data.train))
-        estimates = {"device": self.arguments.device.type, "steps": steps, "epochs": round(steps / per_epoch, 2)}
+        estimates = {"device": self.arguments.device.type} | budgeting.schedule(self.arguments, len(data.train))
         estimates["tokens"] = budgeting.tokens(self.arguments, data.train)
         return {
             "findings": {

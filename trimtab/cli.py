@@ -49,6 +49,16 @@ def _options(
 
 
 @app.command()
+def init(
+    file: Annotated[Path, typer.Argument(help="A data file, or a folder of them.")], overrides: Overrides = None
+) -> None:
+    """Print a first recipe for a data file, with a task that suits its rows and a model that fits this machine."""
+    from trimtab.starter.recipe import first_recipe
+
+    print(first_recipe(file, overrides or ()), end="")
+
+
+@app.command()
 def run(recipe: RecipeName, overrides: Overrides = None, as_json: Json = False) -> None:
     """Run a recipe. If it is interrupted, run the same command again to resume."""
     from trimtab import runner
@@ -166,14 +176,15 @@ def export(
 
 
 @app.command()
-def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
-    """List the bundled recipes and launch files, or print one to start from."""
+def recipes(name: Annotated[str | None, typer.Argument(help="The recipe or file to print.")] = None) -> None:
+    """List the bundled recipes, launch files and sample data, or print one to start from."""
     if name is not None:
         print(bundled.text_of(name), end="")
         return
     summaries = bundled.summaries() | bundled.launchers()
     for name, summary in summaries.items():
         print(f"{name:<{max(map(len, summaries))}}  {summary}")
+    print(f"\nSample files: {', '.join(bundled.samples())}")
 
 
 @app.command()

@@ -25,6 +25,20 @@ def steps(args: Any, rows: int) -> tuple[int, int]:
     return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch), per_epoch
 
 
+def schedule(args: Any, rows: int) -> dict[str, Any]:
+    """The learning rate, batch size and steps that the arguments come to, as `check` reports them."""
+    total, per_epoch = steps(args, rows)
+    batch_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    return {
+        "learning_rate": args.learning_rate,
+        "lr_scheduler_type": args.lr_scheduler_type.value,
+        "warmup_steps": args.get_warmup_steps(total),
+        "batch_size": min(batch_size, rows),
+        "steps": total,
+        "epochs": round(total / per_epoch, 2),
+    }
+
+
 def tokens(args: Any, rows: Sequence[Row]) -> int:
     total, per_epoch = steps(args, len(rows))
     sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)]

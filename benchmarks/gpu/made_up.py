@@ -15,6 +15,8 @@ _KEYS = (
 SHAPES = {
     "Qwen/Qwen3-4B-Instruct-2507": ("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, True),
     "Qwen/Qwen3-8B": ("qwen3", 4096, 12288, 36, 32, 8, 128, 151936, False),
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": ("llama", 2048, 8192, 24, 32, 32, 64, 49152, True),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": ("llama", 960, 2560, 32, 15, 5, 64, 49152, True),
     "8B block": ("llama", 4096, 14336, 1, 32, 8, 128, 256, True),  # Its head is tiny, and takes no time.
     "1B model": ("llama", 2048, 8192, 16, 32, 8, 64, 128256, True),
     "135M model": ("llama", 576, 1536, 30, 9, 3, 64, 49152, True),

@@ -76,6 +76,8 @@ def test_chat_answers_as_the_saved_model_does_and_remembers_until_told(command):
 def test_recipes_lists_and_prints(command):
     assert command("recipes")[1].startswith("demo ")
     assert "task: bpo" in command("recipes", "demo")[1]
+    assert "data/lessons.jsonl" in command("recipes")[1]
+    assert command("recipes", "data/README.md")[1] == (ROOT / "recipes/data/README.md").read_text()
     assert "Did you mean `demo`?" in command("run", "dmeo")[2]
 
 

@@ -14,6 +14,7 @@ from trimtab.recipe.loading import load_recipe
 from trimtab.recipe.schema import keys_of
 from trimtab.tasks import recipe_classes
 
+ROOT = Path(trimtab.__file__).parents[1]
 BPO = {"task": "bpo", "model": "org/model", "data": {"train": "pairs.jsonl"}, "output": "run"}
 EVALUATE = BPO | {"task": "evaluate", "data": {"eval": "pairs.jsonl"}}
 
@@ -48,6 +49,35 @@ def test_another_tools_name_for_a_task(name, task, loss):
 def test_axolotls_and_llama_factorys_keys_name_the_task():
     for key in ("rl", "stage"):
         assert "write `task: bpo` and" in message_of({key: "dpo", "base_model": "org/model"})
+
+
+@pytest.mark.parametrize(
+    ("text", "tool", "advice"),
+    [
+        ("base_model: org/model\nlora_model_dir:\nadapter: qlora\nrl:\n", "an Axolotl", "`task: sft`"),
+        ("base_model: org/model\r\nwandb_project:\r\nrl: 'kto'\r\n", "an Axolotl", "`task: kto`"),
+        ("### model\nmodel_name_or_path: org/model\nstage: dpo\npref_loss: simpo\n", "a LLaMA-Factory", "simpo"),
+        ("model_name_or_path: org/model\nfinetuning_type: lora\n", "a LLaMA-Factory", "`task: sft`"),
+    ],
+)
+def test_another_tools_config_is_named_with_the_page_that_maps_it(text, tool, advice):
+    Path("theirs.yml").write_text(text)
+    message = message_of("theirs.yml")
+    assert message.startswith(f"theirs.yml looks like {tool} config")
+    assert advice in message
+    assert (ROOT / re.search(r"docs/\S+", message)[0]).is_file()
+
+
+def test_the_page_for_other_tools_agrees_with_the_hints():
+    rows = re.findall(
+        r"^\| (.*) \| (.*) \| `([\w.]+)` \|", (ROOT / "docs/from-axolotl.md").read_text(), re.MULTILINE
+    )
+    known = {".".join(key) for kind in recipe_classes().values() for key, _ in keys_of(kind)}
+    assert len(rows) > 15
+    for *theirs, ours in rows:
+        assert ours in known
+        for name in re.findall(r"`(\w+)`", " ".join(theirs)):
+            assert name == ours.rpartition(".")[2] or tuple(ours.split(".")) in other_tools.keys_for(name), name
 
 
 @pytest.mark.parametrize("name", ["PPO", "orpo"])
@@ -163,9 +193,9 @@ def test_a_file_in_place_of_a_section_is_pointed_to_its_key():
     assert "`data: {train: ...}`" in message_of(BPO | {"train": "pairs.jsonl"})
 
 
-def saved_example(message):
-    Path("first.yaml").write_text("\n".join(line for line in message.splitlines() if line.startswith("  ")))
-    return load_recipe("first.yaml")
+def init_arguments(message):
+    _, _, *arguments, _, _ = shlex.split(re.search(r"`(trimtab init .*?)`", message)[1])
+    return arguments
 
 
 @pytest.mark.parametrize(
@@ -181,7 +211,7 @@ def saved_example(message):
 )
 def test_a_data_file_in_place_of_a_recipe(name, content):
     Path(name).write_bytes(content)
-    assert saved_example(message_of(name)).data.train == str(Path(name).resolve())
+    assert init_arguments(message_of(name)) == [name]
 
 
 def test_a_recipe_may_still_be_json_or_text_and_a_folder_does_not_hide_a_bundled_one():
@@ -193,10 +223,11 @@ def test_a_recipe_may_still_be_json_or_text_and_a_folder_does_not_hide_a_bundled
 
 def test_a_folder_in_place_of_a_recipe(recipe, model_folder, command):
     for name in (model_folder, model_folder / "config.json", model_folder / "model.safetensors"):
-        assert saved_example(message_of(name)).model == str(model_folder)
+        assert init_arguments(message_of(name)) == ["YOUR_ROWS.jsonl", f"model={model_folder}"]
     Path("rows").mkdir()
     tiny.write_jsonl(Path("rows/a.jsonl"), tiny.PAIRS)
-    assert saved_example(message_of("rows")).data.train == str(Path("rows").resolve())
+    Path("first.yaml").write_text(command("init", *init_arguments(message_of("rows")))[1])
+    assert load_recipe("first.yaml").data.train == str(Path("rows").resolve())
     trimtab.run(recipe, {"output": "my run", "samples": {"count": 0}})
     for name in ("my run", "my run/run.json"):
         status, _, error = command("check", name)

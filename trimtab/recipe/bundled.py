@@ -25,6 +25,12 @@ def launchers() -> dict[str, str]:
     return {f"launch/{file.name}": _summary(file) for file in sorted(_LAUNCH.iterdir())}
 
 
+def samples() -> list[str]:
+    """The sample data and code that the recipes read."""
+    files = [*FOLDER.glob("*.py"), *(FOLDER / "data").iterdir()]
+    return sorted(file.relative_to(FOLDER).as_posix() for file in files)
+
+
 def _summary(file: Path) -> str:
     lines = file.read_text(encoding="utf-8").splitlines()
     return next(line for line in lines if line.startswith("# ")).removeprefix("# ")
@@ -41,6 +47,8 @@ def path_of(name: str) -> Path:
 
 def text_of(name: str) -> str:
     """A recipe's text, with the paths of its sample data and code made absolute, so that a copy runs anywhere."""
+    if name in samples():
+        return (FOLDER / name).read_text(encoding="utf-8")
     text = (FOLDER / name if name in launchers() else path_of(name)).read_text(encoding="utf-8")
     return _BESIDE.sub(lambda found: _quoted(FOLDER / found[1]) if found[1] else found[0], text)
 

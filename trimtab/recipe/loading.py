@@ -23,7 +23,7 @@ from lmbase.section import Place, Recipe, Section
 from lmbase.tasks.slots import placeholders
 from trimtab.recipe import bundled, other_files, yaml_text
 from trimtab.recipe.errors import explain
-from trimtab.recipe.other_tools import task_hint
+from trimtab.recipe.other_tools import refuse_other_config, task_hint
 from trimtab.recipe.overrides import Overrides, assign, inner_recipes, parse, plain
 from trimtab.recipe.schema import section_in, takes_code
 from trimtab.recipe.yaml_text import Key
@@ -36,6 +36,7 @@ Where = Callable[[Key], str]
 _CANNOT_CONTAIN = {"pipeline": ("pipeline",), "sweep": ("pipeline", "sweep", "select", "audit")}
 _CODE = "FILE.py"  # appended to a key, to ask where the path of a function starts
 _CONTROL = re.compile(r"[\x00-\x1f\x85]")
+_TOP_LEVEL = re.compile(r"""^["']?(\w+)["']?[ \t]*:[ \t"']*([\w-]*)""", re.MULTILINE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|xlsx?|gz|zstd?|arrow|jinja|j2)", re.IGNORECASE)
 
@@ -213,9 +214,12 @@ def _joined(folder: Path, name: str) -> Path:
 def _read(file: Path, name: str) -> tuple[dict[str, Any], dict[Key, int]]:
     try:
         with file.open(encoding="utf-8-sig") as stream:
-            data, lines = yaml_text.parse(stream.read(yaml_text.MAX_CHARACTERS + 1), name)
+            text = stream.read(yaml_text.MAX_CHARACTERS + 1)
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+    # Before parsing, because Axolotl's configs have keys without a value, which a recipe may not.
+    refuse_other_config(dict(_TOP_LEVEL.findall(text)), name, recipe_classes())
+    data, lines = yaml_text.parse(text, name)
     if not isinstance(data, dict):
         raise InputError(f"{name} holds no `key: value` lines. `trimtab recipes demo` prints an example.")
     if file.name in (RECIPE, WINNER) and is_run(file.parent):  # A run wrote it, with the paths of that time.
@@ -255,9 +259,9 @@ def _task(data: dict[str, Any], where: Where) -> str:
     for key in map(str, data if task is None else ()):
         if hint := suggest(key, ["task"]):
             raise InputError(f"{where((key,))}: `{key}` is not a key.{hint}")
+    refuse_other_config(data, where(()), recipe_classes())
     found = "is missing" if task is None else f"is {task!r}"
-    named = task or data.get("rl") or data.get("stage")  # as Axolotl and LLaMA-Factory name the method
-    hint = task_hint(named, recipe_classes()) if named else ""
+    hint = task_hint(task, recipe_classes()) if task else ""
     listed = f" {'The tasks are' if hint else 'Use one of'}: {', '.join(recipe_classes())}."
     raise InputError(f"{where(('task',))}: `task` {found}.{hint}{listed}")
 

@@ -14,7 +14,6 @@ _ROWS = re.compile(r".*\.(jsonl|ndjson|[ct]sv|parquet|xlsx?|arrow|gz|zst)", re.I
 _ROWS_OR_RECIPE = re.compile(r".*\.(json|txt|md)", re.IGNORECASE)
 _HAS_TASK = re.compile(r"""\btask["']?\s*:""")
 _CONFIGS = ("config.json", "adapter_config.json")
-_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def refuse_folder(folder: Path, name: str) -> None:
@@ -22,16 +21,13 @@ def refuse_folder(folder: Path, name: str) -> None:
         recipe = shlex.quote(str(Path(name, RECIPE)))
         raise InputError(f"{name} is a run's folder, not a recipe. Its recipe is {recipe}: give that instead.")
     if _is_model(folder):
-        raise InputError(
-            f"{name} is a model, not a recipe. {_example('fine-tune', str(folder), 'YOUR_ROWS.jsonl')}"
-        )
+        advice = _example("fine-tune", "YOUR_ROWS.jsonl", f"model={_as_yaml(name)}")
+        raise InputError(f"{name} is a model, not a recipe. {advice}")
     if recipes := sorted(file.name for file in folder.glob("*.y*ml")):
         example = shlex.quote(str(Path(name, recipes[0])))
         raise InputError(f"{name} is a folder, not a recipe. Give one of the recipes in it, such as {example}.")
     if any(_ROWS.fullmatch(file.name) or _ROWS_OR_RECIPE.fullmatch(file.name) for file in folder.iterdir()):
-        raise InputError(
-            f"{name} is a folder of data, not a recipe. {_example('train on', _SMALL_MODEL, str(folder))}"
-        )
+        raise InputError(f"{name} is a folder of data, not a recipe. {_example('train on', name)}")
     raise InputError(
         f"{name} is a folder, not a recipe. Give a YAML file. `trimtab recipes demo` prints an example."
     )
@@ -43,9 +39,7 @@ def refuse_other_file(file: Path, name: str) -> None:
     if is_of_run or (is_of_model and not _has_task(file)):
         refuse_folder(file.parent, os.path.dirname(name) or ".")  # noqa: PTH120
     if _ROWS.fullmatch(file.name) or (_ROWS_OR_RECIPE.fullmatch(file.name) and not _has_task(file)):
-        raise InputError(
-            f"{name} looks like a data file, not a recipe. {_example('train on', _SMALL_MODEL, str(file))}"
-        )
+        raise InputError(f"{name} looks like a data file, not a recipe. {_example('train on', name)}")
 
 
 def _is_model(folder: Path) -> bool:
@@ -58,10 +52,9 @@ def _has_task(file: Path) -> bool:
     return not text.lstrip().startswith("[") and bool(_HAS_TASK.search(text))
 
 
-def _example(verb: str, model: str, rows: str) -> str:
-    model, rows = (json.dumps(path, ensure_ascii=False) for path in (model, rows))
-    return (
-        f"To {verb} it, save these lines as first.yaml, and give that instead:\n"
-        f"  task: sft\n  model: {model}\n  data: {{train: {rows}}}\n"
-        "To train on preference pairs, write `task: bpo`."
-    )
+def _as_yaml(text: str) -> str:
+    return text if re.fullmatch(r"[\w.-]*/[\w./-]*", text) else json.dumps(text, ensure_ascii=False)
+
+
+def _example(verb: str, *arguments: str) -> str:
+    return f"To {verb} it, run `trimtab init {shlex.join(arguments)} > first.yaml`, and give first.yaml instead."

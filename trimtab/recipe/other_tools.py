@@ -1,10 +1,11 @@
 """What users of TRL, Axolotl and LLaMA-Factory would type, and what to write in its place."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
 
 from align.objectives.loss_types import LOSS_TYPES
-from lmbase.errors import suggest
+from lmbase.errors import InputError, suggest
 
 _LORA = "For LoRA, write `lora: {r: 16}`"
 _QLORA = "For QLoRA, write `lora: {r: 16}` and `quant: {method: nf4}`"
@@ -67,7 +68,7 @@ _KEYS = {
     "lora.alpha": "lora_alpha",
     "lora.dropout": "lora_dropout",
     "lora.target_modules": "lora_target_modules lora_target",
-    "lora.modules_to_save": "lora_modules_to_save",
+    "lora.modules_to_save": "lora_modules_to_save additional_target",
     "lora.use_dora": "peft_use_dora",
     "lora.use_rslora": "peft_use_rslora",
     "loss.beta": "rl_beta dpo_beta kto_beta pref_beta",
@@ -116,6 +117,11 @@ _ADVICE = {
     "Remove it: Trimtab chooses how many processes tokenize the rows.": "dataset_num_proc",
     "Remove it: `samples` sets the answers that are generated before and after training.": "generate_during_eval",
 }
+# The keys that show which tool a config is for. The last one names its method, which is SFT by default.
+_CONFIGS = {
+    "a LLaMA-Factory": ("finetuning_type", "cutoff_len", "template", "dataset_dir", "stage"),
+    "an Axolotl": ("base_model", "sequence_len", "micro_batch_size", "rl"),
+}
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "do_sample", "repetition_penalty")
 
 
@@ -150,6 +156,17 @@ def task_hint(name: object, tasks: Collection[str]) -> str:
     if plain in ("chat", "check", "compare", "explain", "export"):
         return f" That is a command: see `trimtab {plain} --help`."
     return loss_hint(name, "write `task: bpo` and") or suggest(str(name), tasks)
+
+
+def refuse_other_config(config: Mapping[str, Any], name: str, tasks: Collection[str]) -> None:
+    for tool, keys in _CONFIGS.items():
+        if "task" not in config and config.keys() & keys:
+            method = config.get("pref_loss") if config.get("stage") == "dpo" else None
+            raise InputError(
+                f"{name} looks like {tool} config, and not a Trimtab recipe."
+                f"{task_hint(method or config.get(keys[-1]) or 'sft', tasks)} The manual's page "
+                "docs/from-axolotl.md maps its keys, and `trimtab init FILE` prints a recipe for your data file."
+            )
 
 
 def keys_for(name: str) -> list[tuple[str, ...]]:

@@ -3,9 +3,10 @@
 import io
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
-from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml import YAML, CommentedMap, MappingNode, Node, SequenceNode
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 
@@ -100,8 +101,19 @@ _Representer.add_multi_representer(str, _Representer.represent_text)  # as for a
 _Representer.add_representer(type(None), SafeRepresenter.represent_none)  # `null`, not nothing
 
 
-def dump(data: Any) -> str:
+def dump(data: Any, comments: Mapping[Key, str] | None = None) -> str:
+    """Each comment follows its key's value, and is one line of our own text."""
     yaml, text = YAML(), io.StringIO()
     yaml.Representer, yaml.width = _Representer, 4096
-    yaml.dump(data, text)
+    yaml.dump(_commented(data, comments, ()) if comments else data, text)
     return text.getvalue()
+
+
+def _commented(data: Any, comments: Mapping[Key, str], key: Key) -> Any:
+    if not isinstance(data, dict):
+        return data
+    mapping = CommentedMap({name: _commented(value, comments, (*key, name)) for name, value in data.items()})
+    for name in data:
+        if comment := comments.get((*key, name)):
+            mapping.yaml_add_eol_comment(comment, name, column=0)
+    return mapping

@@ -9,6 +9,7 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from align.schedule import schedule_in_words
 from lmbase.data.records import in_words
 from lmbase.data.report import feedback_notes
 from lmbase.progress import duration
@@ -160,7 +161,7 @@ def _estimates(estimates: Mapping[str, Any]) -> Iterator[str]:
     if "trials" in estimates:
         yield f"Trials: {estimates['trials']:,}. Everything shown here is for a single trial."
     if "steps" in estimates:
-        yield "Steps: {steps:,}. Epochs: {epochs:g}. Tokens: about {tokens:,}.".format(**estimates)
+        yield f"{schedule_in_words(estimates)} Tokens: about {estimates['tokens']:,}."
     for stage in estimates.get("stages", ()):
         yield f"About {duration(stage['seconds'])} for {stage['what']}."
     if calls := estimates.get("calls"):

@@ -1,0 +1,1 @@
+"""`trimtab init`: a first recipe for a data file and this machine."""
