@@ -1,6 +1,6 @@
 """SBA at three values of lam beside DPO, by `trimtab run`, `task: evaluate` and `trimtab compare`.
 
-python benchmarks/divergences.py TRAIN.jsonl TEST.jsonl --output runs/divergences
+python -m benchmarks.divergences TRAIN.jsonl TEST.jsonl --output runs/divergences
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The peak memory of each of two CPU processes under FSDP, beside that of one process with the same steps.
 
-    python benchmarks/fsdp_memory.py
+    python -m benchmarks.fsdp_memory
 
 Each job is a whole `trimtab run` of the demo's rows: loading, two steps with a checkpoint after each, the held-out
 rows, samples and the final save. A peak is of resident memory, minus what the process held after its imports.

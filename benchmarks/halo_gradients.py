@@ -1,6 +1,6 @@
 """The cosine of each linear layer's weight gradient with fp32's, for every HALO scheme and for torchao's INT8.
 
-    python benchmarks/halo_gradients.py CHATS.jsonl
+    python -m benchmarks.halo_gradients CHATS.jsonl
 
 The rows' `messages`, or each `question` and `answer`, are joined into texts of 512 tokens.
 Every token carries loss.

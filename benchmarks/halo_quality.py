@@ -1,6 +1,6 @@
 """SFT in low precision beside fp32: the drop in held-out loss that each keeps, and exact match.
 
-    python benchmarks/halo_quality.py TRAIN.jsonl TEST.jsonl
+    python -m benchmarks.halo_quality TRAIN.jsonl TEST.jsonl
 
 Rows are `messages` whose last turn is the answer. Every drop is counted from the fp32 model's starting loss,
 and every model is evaluated in the arithmetic that it was trained in.

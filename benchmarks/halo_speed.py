@@ -1,6 +1,6 @@
 """HALO on a CPU: one frozen layer beside fp32, and whole LoRA steps beside fp32 and bitsandbytes' QLoRA.
 
-    python benchmarks/halo_speed.py CHATS.jsonl
+    python -m benchmarks.halo_speed CHATS.jsonl
 
 The steps are those of an SFT recipe, each contender in a fresh process. Peak memory includes loading.
 """

@@ -2,7 +2,7 @@
 
     python -m benchmarks.online_speed sentiment TRAIN.jsonl
     python -m benchmarks.online_speed sql TRAIN.jsonl --steps 4
-    python -m benchmarks.online_speed sql TRAIN.jsonl --test TEST.jsonl --steps 30 --only trimtab-bpo trimtab-grpo
+    python -m benchmarks.online_speed sql TRAIN.jsonl --test TEST.jsonl --steps 30 --repeats 1 --only trimtab-bpo
 
 A step has 4 prompts with 8 samples each, and all contenders get them in the same order. Each runs in a fresh
 process. With `--test`, Trimtab also measures its held-out reward, which is not on the clock.
@@ -10,17 +10,15 @@ process. With `--test`, Trimtab also measures its held-out reward, which is not 
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
-from benchmarks import checkers
+from benchmarks import alternating, checkers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, SAMPLES, TEST_PROMPTS = 4, 8, 100
@@ -137,17 +135,14 @@ def main():
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--learning-rate", type=float, default=2e-4)
     parser.add_argument("--only", nargs="+", choices=OURS | PEERS, default=[*OURS, *PEERS])
+    parser.add_argument("--repeats", type=int, default=alternating.REPEATS)
     options = parser.parse_args()
 
-    seconds = {}
-    for name in options.only:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds[name] = pool.submit(measure, name, options).result()
-    if peer := min(seconds.keys() & PEERS, key=seconds.get, default=None):
+    seconds = alternating.in_turns(measure, options.only, options)
+    if peer := min(seconds.keys() & PEERS, key=lambda name: median(seconds[name]), default=None):
         for name in (name for name in seconds if name in OURS):
-            print(
-                f"{name} against {peer}, the fastest of TRL {version('trl')}: {seconds[peer] / seconds[name]:.2f}x"
-            )
+            speed = alternating.ratio(seconds[peer], seconds[name])
+            print(f"{name} against {peer}, the fastest of TRL {version('trl')}: {speed}")
 
 
 if __name__ == "__main__":

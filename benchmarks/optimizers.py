@@ -1,6 +1,6 @@
 """Trimtab's optimizers beside AdamW: held-out loss after the same SFT job, at three learning rates each.
 
-    python benchmarks/optimizers.py TRAIN.jsonl TEST.jsonl
+    python -m benchmarks.optimizers TRAIN.jsonl TEST.jsonl
 
 Every run sees the same rows in the same order, from the same adapter, with its optimizer's own defaults.
 """

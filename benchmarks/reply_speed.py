@@ -1,6 +1,6 @@
 """Trimtab's local replies beside plain batched `generate`: rows a second, and whether the answers agree.
 
-    python benchmarks/reply_speed.py ROWS.jsonl [ROWS.jsonl ...]
+    python -m benchmarks.reply_speed ROWS.jsonl [ROWS.jsonl ...]
 
 Rows have an `input` to be called positive or negative. The peer's rows are sorted by length.
 """

@@ -1,9 +1,9 @@
 """Trimtab beside TRL's DPO, SFT or KTO trainer: rows a second and peak memory, on the same tokens.
 
-    python benchmarks/train_speed.py bpo PAIRS.jsonl --rows 32
-    python benchmarks/train_speed.py sft CHATS.jsonl --rows 96
-    python benchmarks/train_speed.py kto PAIRS.jsonl --rows 32
-    python benchmarks/train_speed.py rankings COMPARISONS.json --rows 8
+    python -m benchmarks.train_speed bpo PAIRS.jsonl --rows 32
+    python -m benchmarks.train_speed sft CHATS.jsonl --rows 96
+    python -m benchmarks.train_speed kto PAIRS.jsonl --rows 32
+    python -m benchmarks.train_speed rankings COMPARISONS.json --rows 8
 
 Each contender runs in a fresh process, with an empty reference cache. The clock covers building the trainer
 (tokenizing), the reference pass, Trimtab's guards and one epoch; it leaves out imports and loading weights.
@@ -11,17 +11,17 @@ Each contender runs in a fresh process, with an empty reference cache. The clock
 
 import argparse
 import json
-import multiprocessing
 import os
 import resource
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from itertools import combinations, permutations
 from pathlib import Path
+
+from benchmarks import alternating
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP = 8  # rows
@@ -201,7 +201,10 @@ def measure(name, options):
         peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else resident
         if name == "trimtab" and options.task != "kto":  # KTO's baseline has passes of its own.
             print(f"trimtab does {share_of_peak(trainer, seconds, options.task)}")
-        return len(rows) / seconds, peak / 1e9, loss
+        print(
+            f"{name:<18} {len(rows) / seconds:.3f} rows/s  {peak / 1e9:.2f} GB  mean loss {loss:.5f}", flush=True
+        )
+        return len(rows) / seconds, peak
 
 
 def share_of_peak(trainer, seconds, task):
@@ -231,24 +234,18 @@ def main():
     parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--model", default=MODEL, help=f"a name, or {HYBRID}")
     parser.add_argument("--bf16", action="store_true")
-    parser.add_argument("--repeats", type=int, default=1, help="the median is reported")
+    parser.add_argument("--repeats", type=int, default=alternating.REPEATS)
     parser.add_argument("--only", nargs="+", help="contenders, such as trimtab and trl-1")
     options = parser.parse_args()
 
-    runs = {name: [] for name in options.only or CONTENDERS[options.task]}
-    for name in [*runs] * options.repeats:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            runs[name].append(pool.submit(measure, name, options).result())
-        print("{:<18} {:.3f} rows/s  {:.2f} GB  mean loss {:.5f}".format(name, *runs[name][-1]), flush=True)
-    medians = {
-        name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in runs.items()
-    }
-    peers = [name for name in medians if name not in OURS]
-    for name in [name for name in medians if name in OURS and peers]:
-        ours, peer = medians[name], max(peers, key=lambda peer: medians[peer][0])
+    runs = alternating.in_turns(measure, options.only or CONTENDERS[options.task], options)
+    speeds, peaks = ({name: [own[at] for own in rows] for name, rows in runs.items()} for at in (0, 1))
+    peer = max(runs.keys() - set(OURS), key=lambda name: statistics.median(speeds[name]), default=None)
+    for name in [name for name in runs if name in OURS and peer]:
         print(
-            f"{name} against {peer}, the fastest of TRL {version('trl')}: {ours[0] / medians[peer][0]:.2f}x the "
-            f"speed, {ours[1] / medians[peer][1]:.2f}x the peak memory"
+            f"{name} against {peer}, the fastest of TRL {version('trl')}: "
+            f"{alternating.ratio(speeds[name], speeds[peer])} the speed, "
+            f"{alternating.ratio(peaks[name], peaks[peer])} the peak memory"
         )
 
 

@@ -125,7 +125,8 @@ class Meter:
 
     def __init__(self, budget: Budget, key: str, model: ChatModel, config: ChatModelConfig) -> None:
         self.budget, self.key, self._model, self._config = budget, key, model, config
-        self.name, self.account = config.name, f"{key}: {config.name}"
+        # A local model's name is a path, which changes when the project moves.
+        self.name, self.account = config.name, key if model.is_local else f"{key}: {config.name}"
         self.has_price = bool(config.price) or model.is_local  # A local model is free.
         self._hidden = 0  # how many more input tokens than their bound the server has ever counted
         self._overrun = ""  # how the server went past `max_tokens`, if it has

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-from contextlib import chdir, closing
+from contextlib import chdir, closing, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -62,7 +62,7 @@ def wherever_the_model_is():
     return patch.object(LocalModel, "__init__", placeless)
 
 
-def make():
+def lay_out():
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "tie_word_embeddings": True}
     for name, model in (("model", tiny.make_model(**small)), ("encoder", tiny.make_encoder())):
         model.save_pretrained(name)
@@ -71,9 +71,16 @@ def make():
     files = {"pairs": tiny.PAIRS[:9], "held": tiny.PAIRS[9:], "lessons": tiny.LESSONS, "task": labelled}
     for name, rows in (files | {"queries": QUERY}).items():
         tiny.write_jsonl(Path(f"{name}.jsonl"), rows)
+
+
+def make():
+    lay_out()
     for name, recipe in recipes().items():
         trimtab.run(recipe | {"output": name})
     subprocess.run([sys.executable, "-m", "trimtab", "export", "bpo", "--to", "export"], check=True)
+
+
+def finish():
     Path("scores.json").write_text(json.dumps(trimtab.Attributor.load("attribution").scores(QUERY).tolist()))
     for pattern in ("report.html", "training_args.bin", "README.md", "*.lock"):  # Nothing reads these.
         for file in Path().rglob(pattern):
@@ -97,9 +104,17 @@ def unpack(archive, folder):
     move(folder, MARK, str(folder))
 
 
-if __name__ == "__main__":
+@contextmanager
+def archived(name):
+    """What is made in the working directory goes into the archive."""
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch), wherever_the_model_is():
         os.environ["TRIMTAB_CACHE"] = str(Path("cache").resolve())
+        yield
+        shutil.make_archive(str(name), "xztar")
+
+
+if __name__ == "__main__":
+    with archived(FOLDER / sys.argv[1]):
         make()
+        finish()
         move(Path.cwd(), str(Path.cwd()), MARK)
-        shutil.make_archive(str(FOLDER / sys.argv[1]), "xztar")

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sqlite3
+import tarfile
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
@@ -19,7 +20,7 @@ from lmbase.models.hub import locate_model
 from lmbase.models.loading import load_model
 from lmbase.runs import read_lines
 from lmbase.scoring.cache import LogpCache
-from tests.released import samples, sharded, surface
+from tests.released import feedback, samples, sharded, surface
 from trimtab import Run
 from trimtab.commands.comparing import compare
 
@@ -144,3 +145,61 @@ def test_an_export_is_still_its_runs_model(stored):
         load_model(locate_model(name), torch.device("cpu"), torch.float32, None) for name in ("bpo", "export")
     )
     torch.testing.assert_close(*(model(torch.tensor([[5, 6, 7]])).logits for model in models), atol=1e-4, rtol=0)
+
+
+@pytest.fixture(params=feedback.ARCHIVES, ids=lambda archive: archive.name)
+def stored_feedback(request, tmp_path):
+    with tarfile.open(request.param) as files:
+        files.extractall(tmp_path, filter="data")
+
+
+def test_every_run_on_feedback_opens_and_is_known_as_its_own_recipes(stored_feedback):
+    for name in feedback.recipes().keys() - {"audit"}:  # That one knows its index by its path.
+        metrics = Run(name).metrics
+        assert trimtab.run(f"{name}/recipe.yaml").metrics == metrics
+    assert len(Path("audit", Run("audit").metrics["file"]).read_text().splitlines()) == 34
+
+
+@pytest.mark.parametrize("name", ["kto", "online"])
+def test_a_checkpoint_on_feedback_resumes_to_where_the_run_ended(stored_feedback, name):
+    expected = load_file(file := f"{name}/model/adapter_model.safetensors")
+    shutil.rmtree(f"{name}/checkpoints/checkpoint-3")
+    interrupt(name)
+    run = trimtab.run(f"{name}/recipe.yaml")
+    assert [entry["step"] for entry in read_lines(run, "log.jsonl") if entry["event"] == "resumed"] == [2]
+    torch.testing.assert_close(load_file(file), expected, atol=1e-4, rtol=0)
+
+
+def resumed_without_asking(name, monkeypatch):
+    monkeypatch.setattr(LocalModel, "reply", lambda *_: pytest.fail("asked again"))
+    interrupt(name)
+    with samples.wherever_the_model_is():
+        return trimtab.run(f"{name}/recipe.yaml")
+
+
+def test_a_pool_search_resumes_on_its_replies(stored_feedback, monkeypatch):
+    expected = Run("prompts").metrics["source"]
+    assert resumed_without_asking("prompts", monkeypatch).metrics["source"] == expected
+
+
+def test_a_ledger_keeps_what_each_model_has_spent(stored_feedback, monkeypatch):
+    tokens = Run("generate").metrics["spending"]["tokens"]
+    spending = resumed_without_asking("generate", monkeypatch).metrics["spending"]
+    assert (spending["tokens"], spending["models"]["model"]["requests"]) == (tokens, 3 * 3)
+
+
+def test_stored_generations_are_trained_on(stored_feedback):
+    data = {"train": "generate/generations.jsonl", "eval_fraction": 0}
+    run = trimtab.run({"task": "sft", "model": "model", "data": data, "output": "again"})
+    assert run.metrics["train"]["rows"] == 3
+
+
+def test_an_index_of_labelled_answers_with_a_kernel_head_gives_its_scores_and_its_audit(stored_feedback):
+    assert json.loads(Path("attribution/encoder/config.json").read_text())["airrep"]["format_version"] == 2
+    attributor = trimtab.Attributor.load("attribution")
+    np.testing.assert_allclose(
+        attributor.scores(samples.QUERY), json.loads(Path("scores.json").read_text()), atol=1e-3
+    )
+    audits = attributor.audit()["rows"], json.loads(Path("audit.json").read_text())
+    now, then = ({row["row"]: row["score"] for row in rows} for rows in audits)
+    assert now == pytest.approx(then, abs=0.01)
