@@ -221,9 +221,9 @@ class TableSchema:
 class Table(TableSchema):
     """A schema that keeps all its records in memory."""
 
-    def __init__(self, source: str, records: Iterable[Record], *args: Any) -> None:
+    def __init__(self, source: str, records: Iterable[Record], *args: Any, **options: Any) -> None:
         self.records = list(records)
-        super().__init__(source, self.records, *args)
+        super().__init__(source, self.records, *args, **options)
 
     @staticmethod
     def _records_of(source: Source, limit: int | None, needed_per_file: int | None) -> Iterable[Record]:

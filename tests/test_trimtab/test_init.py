@@ -9,6 +9,7 @@ import pytest
 import trimtab
 from benchmarks.gpu import made_up
 from lmbase import cards
+from lmbase.data.messages import turn
 from tests import tiny
 from trimtab import InputError
 from trimtab.commands.checking import check
@@ -49,6 +50,17 @@ FILES = {
     "answer first": ({"reply": "Try", "ticket": "Help"}, "sft", {"prompt": "ticket", "completion": "reply"}),
     "classes": ({"text": "It was", "label": ["sport", "art"]}, "sft", {"prompt": "text", "completion": "label"}),
     "targets": ({"input": "It was", "target": ["a", "b"]}, "sft", {"prompt": "input", "completion": "target"}),
+    "topics": ({"text": "It was", "category": ["a", "b"]}, "sft", {"prompt": "text", "completion": "category"}),
+    "a message that answers": (
+        {"issue": "Help with", "support_message": "Try"},
+        "sft",
+        {"prompt": "issue", "completion": "support_message"},
+    ),
+    "ratings beside a flag": (
+        ANSWERED | {"is_premium": [True, False], "Rating (1-5)": [1, 3, 5]},
+        "kto",
+        {"label": "rating (1-5)"},
+    ),
     "pairs": ({"prompt": "Ask", "chosen": "Yes", "rejected": "No"}, "bpo", {}),
     "pairs with own names": (
         {"question": "Ask", "bad answer": "No", "good answer": "Yes"},
@@ -70,7 +82,8 @@ def test_the_task_suits_the_rows_and_keeps_most_of_them(fields, task, columns, m
 
 
 @pytest.mark.parametrize(
-    ("ratings", "lowest_good"), [([1, 2, 3, 4, 5], 4), ([-1, 0, 1], 1), ([0.1, 0.7, 0.9], 0.7)]
+    ("ratings", "lowest_good"),
+    [([1, 2, 3, 4, 5], 4), ([3, 4, 5], 4), ([2, 5, 6, 9], 6), ([-1, 0, 1], 1), ([0.1, 0.7, 0.9], 0.7)],
 )
 def test_ratings_above_the_middle_of_their_scale_count_as_good(ratings, lowest_good):
     recipe = recipe_for(rows_of(**ANSWERED, rating=ratings))
@@ -93,6 +106,41 @@ def test_texts_that_may_be_answers_are_asked_about_and_each_advice_works():
         "generate": ["task=generate"],
     }
     assert [recipe_for(rows, *overrides).task for overrides in advice.values()] == list(advice)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"question": "Ask", "wrong_answer": "No"},
+        {"good_reply": "Yes", "bad_reply": "No"},
+        {"premise": "It is", "hypothesis": "It was", "label": [0, 1, 2]},
+        {"How do I reset my password?": "Help with", "Open Settings and choose Reset.": "Try"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_it_does_not_guess_where_that_would_teach_the_wrong_thing(fields):
+    with pytest.raises(InputError, match="Name them in overrides"):
+        recipe_for(rows_of(**fields))
+
+
+def test_the_advice_for_a_winner_follows_each_rows_winner(model_folder):
+    columns = ["data.columns.candidates=[a,b]", "data.columns.votes=winner", f"model={model_folder}"]
+    recipe = recipe_for(
+        rows_of(prompt="Ask", a="First", b="Second", winner=[1, 2]), *columns, "data.eval_fraction=0"
+    )
+    chosen = [str(mask["text"]) for mask in check(recipe, 2)["masks"] if mask["side"] == "chosen"]
+    assert ["Second" in text for text in chosen] == [False, True]
+
+
+def test_ratings_on_messages_get_a_threshold():
+    turns = [[turn("user", f"Ask {at}"), turn("assistant", "Say") | {"rating": 1 + at % 5}] for at in range(10)]
+    recipe = recipe_for([{"messages": own} for own in turns])
+    assert (recipe.task, recipe.data.label_threshold) == ("kto", 4)
+
+
+def test_the_recipe_names_the_fields_that_it_does_not_use():
+    recipe_for(rows_of(**ANSWERED, **{"fixed\nlora: null": "Better"}))
+    assert "# These fields are not used: 'fixed\\nlora: null'.\n" in Path("elsewhere/r.yaml").read_text()
 
 
 def test_a_reward_makes_it_online_and_is_not_run():

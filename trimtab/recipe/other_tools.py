@@ -119,8 +119,8 @@ _ADVICE = {
 }
 # The keys that show which tool a config is for. The last one names its method, which is SFT by default.
 _CONFIGS = {
-    "a LLaMA-Factory": ("finetuning_type", "cutoff_len", "template", "dataset_dir", "stage"),
-    "an Axolotl": ("base_model", "sequence_len", "micro_batch_size", "rl"),
+    "a LLaMA-Factory": ("finetuning_type", "dataset_dir", "stage"),
+    "an Axolotl": ("base_model", "rl"),
 }
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "do_sample", "repetition_penalty")
 

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from ruamel.yaml import YAML, CommentedMap, MappingNode, Node, SequenceNode
+from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.error import MarkedYAMLError, ReusedAnchorWarning, YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter, SafeRepresenter
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from lmbase.data.config import DataConfig
 from lmbase.data.messages import as_words
+from lmbase.data.records import field_key
 from lmbase.data.sources import stream
-from lmbase.errors import InputError
+from lmbase.errors import InputError, quoted
 from trimtab.recipe import yaml_text
 from trimtab.recipe.loading import load_recipe
 from trimtab.recipe.other_tools import task_hint
@@ -23,10 +24,10 @@ from trimtab.tasks import recipe_classes
 
 Setting = tuple[str, Any, str]  # a dotted key, its value, and a comment
 _ROWS_READ, _FEW_ROWS, _BYTES_PER_TOKEN = 20_000, 1000, 3.5
-_CPU_STEPS, _CPU_HELD_OUT = 200, 200
+_CPU_STEPS, _CPU_HELD_OUT, _QUOTED = 200, 200, 40
 _BATCH, _MAX_LENGTH = 8, DataConfig.model_fields["max_length"].default
 _TASKS = {
-    "sft": "Each row has one answer, which the model learns to give.",
+    "sft": "The model learns to write each row's answer, or all of a row that is plain text.",
     "bpo": "The rows say which of their answers is better. BPO is a loss like DPO's.",
     "kto": "Each answer is marked good or bad, and the model learns from both kinds.",
     "online": "The model learns from its own answers, which `reward` scores.",
@@ -50,6 +51,8 @@ def first_recipe(file: Path, overrides: Overrides = (), hardware: Hardware | Non
     typed, given = parse(overrides), dict[str, Any]()
     for key, value in typed.items():
         assign(given, key, value)
+    if file.suffix.lower() in (".yaml", ".yml"):
+        raise InputError(f"{file} is a config. Give `trimtab init` the data file that it names.")
     source = os.path.abspath(file.expanduser())  # noqa: PTH100 (A link keeps its own name and suffix.)
     records = list(islice(stream(source), _ROWS_READ))
     data = _reading_keys(source, typed)
@@ -58,7 +61,7 @@ def first_recipe(file: Path, overrides: Overrides = (), hardware: Hardware | Non
     model = choose_model(hardware, trains=reading.task != "generate")
     settings = [
         *_model(model, hardware),
-        *_data(source, reading),
+        *_data(source, reading, records[0].fields),
         *(_training(reading, model, hardware) if reading.task != "generate" else ()),
     ]
     chosen: dict[str, Any] = {"task": reading.task, "output": given.get("output", f"runs/{_plain_name(file)}")}
@@ -70,7 +73,9 @@ def first_recipe(file: Path, overrides: Overrides = (), hardware: Hardware | Non
     loaded = load_recipe(chosen, overrides).model_dump(exclude_unset=True)
     del loaded["output"]  # It stays relative to the recipe.
     recipe = _ordered(loaded, _ORDER) | {"data": _ordered(loaded["data"], ("train", "prompts"))}
-    return _HEADING + yaml_text.dump(recipe | {"output": chosen["output"]}, comments)
+    unread = ", ".join(quoted(name, _QUOTED) for name in reading.unread[:20])
+    heading = _HEADING + f"# These fields are not used: {unread}.\n" * bool(unread)
+    return heading + yaml_text.dump(recipe | {"output": chosen["output"]}, comments)
 
 
 def _ordered(section: Mapping[str, Any], first: Sequence[str]) -> dict[str, Any]:
@@ -79,12 +84,12 @@ def _ordered(section: Mapping[str, Any], first: Sequence[str]) -> dict[str, Any]
 
 def _task_asked_for(given: Mapping[str, Any], data: Mapping[str, Any]) -> str | None:
     implied = "online" if given.get("reward") else "generate" if data.get("prompt_template") else None
+    implied = implied or ("kto" if "label_threshold" in data else None)
     if (task := given.get("task") or implied) is not None and str(task) not in KINDS:
-        hint = task_hint(task, KINDS) if str(task) not in recipe_classes() else ""
-        raise InputError(
-            f"`trimtab init` writes a recipe for one of {', '.join(KINDS)}, and not for {task!r}."
-            + (hint or " `trimtab recipes` lists examples of the other tasks.")
-        )
+        hint = " `trimtab recipes` lists examples of the other tasks."
+        if str(task) not in recipe_classes() and (own := task_hint(task, KINDS)):
+            hint = f"{own} As overrides, such keys look like `task=bpo loss.divergence=logistic`."
+        raise InputError(f"`trimtab init` writes a recipe for one of {', '.join(KINDS)}, and not {task!r}.{hint}")
     return task
 
 
@@ -116,12 +121,16 @@ def _model(model: ModelChoice, hardware: Hardware) -> Iterator[Setting]:
         yield "quant.method", "nf4", "QLoRA: the frozen weights are held in 4 bits."
 
 
-def _data(source: str, reading: Reading) -> Iterator[Setting]:
+def _data(source: str, reading: Reading, first_row: Any) -> Iterator[Setting]:
     yield "data.prompts" if reading.task == "generate" else "data.train", source, ""
+    values = {field_key(name): value for name, value in first_row.items()} if isinstance(first_row, dict) else {}
     for ours, theirs in reading.columns.items():
-        yield f"data.columns.{ours}", theirs, "A guess. `trimtab check` shows the result."
+        example = values.get(field_key(str(theirs)))
+        yield f"data.columns.{ours}", theirs, "A guess." + f" In row 1: {quoted(example, _QUOTED)}" * bool(example)
     if (threshold := reading.label_threshold) is not None:
-        yield "data.label_threshold", threshold, "A guess at the lowest rating that counts as good."
+        labels = [label for example in reading.examples for label in example.labels]
+        counts = f"{labels.count(True):,} of {len(labels):,}"
+        yield "data.label_threshold", threshold, f"A guess at the lowest good rating. It makes {counts} good."
     if reading.task != "generate" and (length := _max_length(reading)) > _MAX_LENGTH:
         yield "data.max_length", length, "Tokens in a prompt plus its answer. Longer rows are truncated."
 
@@ -143,11 +152,11 @@ def _training(reading: Reading, model: ModelChoice, hardware: Hardware) -> Itera
     yield "lora.r", 16, "Train a LoRA adapter. Remove `lora` to train all weights."
     if rows < _FEW_ROWS and model.is_small:  # At the default rate, its answers would hardly change.
         rate = 1e-3 if reading.task == "sft" else 3e-4
-        yield "train.learning_rate", rate, "High, for LoRA on a small model and few rows. Otherwise, remove this."
+        yield "train.learning_rate", rate, "High, for LoRA on a small model. Remove it if you change either."
     if hardware.kind not in ("cpu", "cuda"):
         yield "train.activation_checkpointing", True, "It saves memory, and is the default on an NVIDIA GPU."
     if hardware.kind == "cpu" and rows > _CPU_STEPS * _BATCH / 0.9:
         yield "data.eval_limit", _CPU_HELD_OUT, "On a CPU, more held-out rows would take long."
         yield "train.max_steps", _CPU_STEPS, "A first try on a CPU. Remove this line to train on every row."
     elif rows < _FEW_ROWS:
-        yield "train.num_train_epochs", 3, f"One pass over {rows:,} rows would be only a few steps."
+        yield "train.num_train_epochs", 3, "One pass over so few rows would be only a few steps."

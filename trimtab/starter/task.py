@@ -10,13 +10,21 @@ from lmbase.data.records import Record, field_key
 from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, PROMPTS, RANKINGS, DataKind
 from lmbase.data.schemas.files import SAMPLE
 from lmbase.data.tables import Table
-from lmbase.data.verdicts.labels import likely_label
-from lmbase.data.verdicts.spellings import as_number, filled
 from lmbase.errors import InputError, LeftOut, RowError
 from trimtab.starter.columns import free_texts, guess_columns
+from trimtab.starter.ratings import Judgements
 
 KINDS = {"sft": COMPLETIONS, "bpo": PREFERENCES, "kto": LABELLED, "online": PROMPTS, "generate": PROMPTS}
 _ANY = (PREFERENCES, COMPLETIONS, PROMPTS)
+_DOCUMENTS = "plain text"  # the layout
+_HOW_TO_NAME = (
+    "Name them in overrides: `data.columns.prompt=FIELD`, and then one of these.\n"
+    "  For one answer: data.columns.completion=FIELD\n"
+    "  For a pair whose better answer is always in the same field: data.columns.chosen=FIELD "
+    "data.columns.rejected=FIELD\n"
+    "  For two answers and a winner, written as 1, 2, or 0 for a tie: 'data.columns.candidates=[FIELD,FIELD]' "
+    "data.columns.votes=FIELD\n"
+)
 
 
 class Reading(NamedTuple):
@@ -25,7 +33,8 @@ class Reading(NamedTuple):
     task: str
     examples: list[Example]
     columns: Columns
-    label_threshold: float | None = None
+    label_threshold: float | None
+    unread: list[str]  # fields
     has_rankings: bool = False
 
 
@@ -34,6 +43,7 @@ class FirstRows:
         """`given` are the keys of the `data` section that the user has set."""
         self._source, self._records, self._given = source, records, given
         self._rows = [record.fields for record in records if isinstance(record.fields, dict)]
+        self._judgements = Judgements(self._rows)
 
     def choose(self, task: str | None) -> Reading:
         """Without a `task`, it is the one that makes use of the most in the rows."""
@@ -44,7 +54,7 @@ class FirstRows:
             return self._labelled(columns, guesses=True) or self._read(task, columns)
         table = self._any_table(columns)
         if not task and table.kind == PREFERENCES:
-            task = "sft" if self._has_single_answers(table) else "bpo"
+            task = "sft" if self._has_single_answers() else "bpo"
         if task == "bpo":
             ranked = self._examples(self._table((RANKINGS,), columns))
             return self._read(task, columns)._replace(has_rankings=any(len(own.answers) > 2 for own in ranked))
@@ -52,8 +62,11 @@ class FirstRows:
             return self._read(task, columns)
         if not any(map(table.has_answer, self._records)):
             self._refuse_unread_texts(table)
-            return self._read("generate", columns)
-        return self._labelled(columns, guesses=self._has_bad_answers(table)) or self._read("sft", columns)
+            return self._read("generate", columns)._replace(unread=table.unread)
+        is_judged = bool(self._judgements.rating_field()) or self._has_bad_answers(table)
+        return self._labelled(columns, guesses=is_judged and table.layout != _DOCUMENTS) or self._read(
+            "sft", columns
+        )
 
     def _has_bad_answers(self, table: Table) -> bool:
         """Whether SFT would leave an answer out, or stop at a rating or at a field that may mark it as bad."""
@@ -68,25 +81,26 @@ class FirstRows:
     def _any_table(self, columns: Columns) -> Table:
         try:
             return self._table(_ANY, columns)
-        except InputError as error:
-            example = "`data.columns.prompt=FIELD data.columns.completion=FIELD`"
-            raise InputError(f"{error} With `trimtab init`, write such keys as overrides: {example}.") from None
+        except InputError:
+            if columns:  # The error is then about them.
+                raise
+            fields = ", ".join(map(repr, list(dict.fromkeys(name for row in self._rows for name in row))[:20]))
+            raise InputError(
+                f"It is not clear which fields of {self._source} are the prompt and the answer. Its fields are: "
+                f"{fields or 'none'}. {_HOW_TO_NAME.rstrip()}"
+            ) from None
 
-    def _has_single_answers(self, table: Table) -> bool:
+    def _has_single_answers(self) -> bool:
         """A list of outputs that often has only one is a list of right answers, and no ranking."""
         lists = (value for row in self._rows for name, value in row.items() if field_key(name) == "output")
         singles = sum(isinstance(value, list) and len(value) == 1 for value in lists)
-        return table.layout == "Alpaca with ranked outputs" and singles > len(self._rows) / 4
+        return singles > len(self._rows) / 4
 
     def _refuse_unread_texts(self, table: Table) -> None:
         if unread := [name for name in free_texts(self._rows[:SAMPLE]) if name in table.unread]:
             raise InputError(
                 f"{self._source} has prompts, and text in {', '.join(map(repr, unread[:8]))}, which may be "
-                "answers. If they are, name the fields: add `data.columns.prompt=FIELD`, and then "
-                "`data.columns.completion=FIELD` for one answer, or `data.columns.chosen=FIELD "
-                "data.columns.rejected=FIELD` for a pair. Rated answers take `data.columns.candidates` with "
-                "`scores`, `ranks`, `votes` or `comparisons`. To have a model answer the prompts, add "
-                "`task=generate`."
+                f"answers. {_HOW_TO_NAME}To have a model answer the prompts instead, add `task=generate`."
             )
 
     def _columns(self) -> Columns:
@@ -97,7 +111,7 @@ class FirstRows:
         with suppress(InputError):
             table = self._table(_ANY, given)
             has_layout = True
-            if table.layout != "plain text" and any(map(table.has_answer, self._records)):
+            if table.layout != _DOCUMENTS and any(map(table.has_answer, self._records)):
                 return given
         taken = {field_key(name) for own in given.values() for name in named_in(own)}
         rows = [{name: row[name] for name in row if field_key(name) not in taken} for row in self._rows[:SAMPLE]]
@@ -113,13 +127,10 @@ class FirstRows:
         return None
 
     def _ways_to_label(self, columns: Columns) -> Iterator[tuple[Columns, float | None]]:
-        rows = [{field_key(name): value for name, value in row.items()} for row in self._rows]
-        if name := str(columns.get("label", "")) or likely_label(rows):
+        if name := str(columns.get("label", "")) or self._judgements.likely_field():
             named: Columns = columns | {"label": name}
             yield named, None
-            numbers = (as_number(value) for row in rows for own, value in filled(row) if own == field_key(name))
-            if len(ratings := {number for number in numbers if number is not None}) > 1:
-                yield named, min(rating for rating in ratings if 2 * rating > min(ratings) + max(ratings))
+            yield named, self._judgements.lowest_good(name)
 
     def _read(self, task: str, columns: Columns, threshold: float | None = None) -> Reading:
         table = self._table((KINDS[task],), columns, threshold)
@@ -128,11 +139,13 @@ class FirstRows:
                 table.example(self._records[0])
             except RowError as error:
                 raise InputError(f"No row of {self._source} can be used. In the first, {error}.") from None
-        return Reading(task, examples, columns, threshold)
+        return Reading(task, examples, columns, threshold, table.unread)
 
     def _table(self, kinds: tuple[DataKind, ...], columns: Columns, threshold: float | None = None) -> Table:
         threshold, template = self._given.get("label_threshold", threshold), self._given.get("prompt_template")
-        return Table(self._source, self._records, columns, kinds, None, False, threshold, template)
+        return Table(
+            self._source, self._records, columns, kinds, label_threshold=threshold, prompt_template=template
+        )
 
     def _examples(self, table: Table) -> list[Example]:
         examples = []
