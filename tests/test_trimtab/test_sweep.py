@@ -1,10 +1,12 @@
 import json
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import optuna
 import pytest
 
@@ -86,6 +88,77 @@ def test_more_trials_go_on_as_an_unbroken_sweep_would(sweep, formula):
     assert longer == trimtab.run(sweep, ["trials=5", "output=whole"]).metrics["trials"]
     with pytest.raises(InputError, match=r"space.lora.r.high: was 64, is 32"):
         trimtab.run(sweep, ["trials=5", "space.lora.r.high=32"])
+
+
+@pytest.fixture
+def mixture(sweep):
+    sweep["recipe"]["data"]["train"] = [
+        str(tiny.write_jsonl(Path(f"{at}.jsonl"), tiny.PAIRS[:3])) for at in range(3)
+    ]
+    space = {f"data.train.{at}.weight": {"low": 0.01, "high": 1} for at in range(3)}
+    return sweep | {"space": space, "method": "bilevel"}
+
+
+def shares(recipe):
+    return np.array([part.weight for part in recipe.data.train])
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("goal", "sign"), [("maximize", -100), ("minimize", 1)])
+def test_bilevel_descent_nears_the_best_mixture_in_either_direction_and_at_any_scale(
+    mixture, formula, seed, goal, sign
+):
+    best, metric = np.array([0.7, 0.2, 0.1]), "accuracy" if goal == "maximize" else "loss"
+    ran = formula(lambda recipe: {metric: sign * float(best @ -np.log(shares(recipe)))})  # least at `best`
+    del mixture["maximize"]
+    assert len(trimtab.run(mixture | {goal: f"eval.{metric}", "seed": seed}).metrics["trials"]) == 21
+    assert abs(shares(ran[-1]) - best).max() < 0.1  # Equal weights are 0.37 away.
+
+
+def test_a_bilevel_step_has_two_opposite_probes_and_moves_one_unit_towards_the_better(mixture, formula):
+    ran = formula(lambda recipe: {"chosen_token_logp": shares(recipe)[0]})
+    trimtab.run(mixture | {"trials": 3})
+    above, below, result = (own - own.mean() for own in np.log([shares(recipe) for recipe in ran]))
+    better = above if shares(ran[0])[0] > shares(ran[1])[0] else below
+    np.testing.assert_allclose([above + below, result - 2 * better], 0, atol=0.01)  # Weights have three digits.
+    assert np.linalg.norm(result) == pytest.approx(1, abs=0.01)
+
+
+def test_a_bilevel_sweep_outlives_a_failed_probe_and_goes_on_when_extended(mixture, formula):
+    def metrics(recipe):
+        if len(ran) == 1:
+            raise TrainingError("The loss is not finite.")
+        return {"chosen_token_logp": shares(recipe)[0]}
+
+    ran = formula(metrics)
+    trimtab.run(mixture | {"trials": 3})
+    np.testing.assert_allclose(shares(ran[-1]), 1 / 3, atol=1e-3)
+    trimtab.run(mixture | {"trials": 6})
+    assert (len(ran), shares(ran[-1])[0] > 1 / 3) == (6, True)
+
+
+def test_bilevel_workers_wait_for_a_steps_probes_and_try_what_one_worker_would(mixture, formula):
+    formula(lambda recipe: time.sleep(0.2) or {"chosen_token_logp": shares(recipe)[0]})
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(trimtab.run, [mixture | {"trials": 5}] * 3))
+    alone = trimtab.run(mixture | {"trials": 5, "output": "alone"})
+    assert Run("s").metrics["trials"] == alone.metrics["trials"]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"space": {"loss.beta": {"low": 0.1, "high": 1}}},
+        {"space": {"data.train.0.weight": [0.1, 1]}},
+        {"space": {"data.train.0.weight": {"low": 1, "high": 5}}},
+        {"space": {"data.train.0.weight": {"low": 0.1, "high": 1}}},
+        {"trials": 2},
+    ],
+    ids=str,
+)
+def test_bilevel_refuses_what_is_not_a_search_over_shares(mixture, wrong):
+    with pytest.raises(InputError, match="`bilevel`"):
+        load_recipe(mixture | wrong)
 
 
 def test_a_point_whose_values_do_not_go_together_fails_alone(sweep, formula):

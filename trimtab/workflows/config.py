@@ -14,6 +14,7 @@ from lmbase.section import MAY_CHANGE, Place, Recipe, Section, SettingError, com
 
 MOST_STAGES, MOST_TRIALS = 100, 1000
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_WEIGHT = re.compile(r"data\.train\.\d+\.weight")
 _TRIALS = 20
 
 
@@ -69,11 +70,12 @@ class SweepRecipe(ThresholdSettings, Recipe):
     """Upper limits on metrics, such as `{eval.kl: 0.05}`. A trial that exceeds one cannot win."""
     at_least: dict[str, float] = Field(default_factory=dict)
     """Lower limits on metrics. A trial that falls below one cannot win."""
-    method: Literal["grid", "expected_improvement"] | None = None
-    """How trials are chosen: every combination of the lists, or Bayesian optimization. Default: `grid` if `space`
-    has only lists, and otherwise `expected_improvement`."""
+    method: Literal["grid", "expected_improvement", "bilevel"] | None = None
+    """How trials are chosen: every combination of the lists, Bayesian optimization, or for the weights of a
+    mixture, two-point descent. Default: `grid` if `space` has only lists, and otherwise `expected_improvement`."""
     trials: Annotated[int | None, MAY_CHANGE] = Field(default=None, gt=0, le=MOST_TRIALS)
-    """The number of trials for `expected_improvement`. Raise it to extend a finished sweep. Default: 20."""
+    """The number of trials, unless the method is `grid`. Raise it to extend a finished sweep. Default: 20, or 21
+    for `bilevel`."""
     test: Annotated[str | None, Place.DISK, MAY_CHANGE] = None
     """A file of rows that no trial has seen, on which the winner is evaluated again. Only for training sweeps."""
 
@@ -97,7 +99,7 @@ class SweepRecipe(ThresholdSettings, Recipe):
     @property
     def size(self) -> int:
         lengths = (len(values) for values in self.space.values() if isinstance(values, list))
-        return math.prod(lengths) if self.is_grid else self.trials or _TRIALS
+        return math.prod(lengths) if self.is_grid else self.trials or _TRIALS + (self.method == "bilevel")
 
     @model_validator(mode="before")
     @classmethod
@@ -140,6 +142,8 @@ class SweepRecipe(ThresholdSettings, Recipe):
                 raise SettingError(f"space.{key}", "is a range, but a grid takes lists. List its values.")
             if outer := [other for other in self.space if key.startswith(f"{other}.")]:
                 raise SettingError(f"space.{key}", f"is part of `{outer[0]}`, which is searched too. Keep one.")
+        if self.method == "bilevel":
+            self._check_mixture()
         if self.is_grid:
             self._refuse_unused(
                 "trials", because="a grid tries every combination, unless `method` is expected_improvement"
@@ -153,3 +157,18 @@ class SweepRecipe(ThresholdSettings, Recipe):
         if not self.trains:
             self._refuse_unused("test", because="the trials train no model")
         return self
+
+    def _check_mixture(self) -> None:
+        example = "as in `data.train.0.weight: {low: 0.01, high: 1}`"
+        for key, values in self.space.items():
+            if not (_WEIGHT.fullmatch(key) and isinstance(values, Range) and 0 <= values.low < values.high <= 1):
+                raise SettingError(
+                    f"space.{key}",
+                    f"does not suit `bilevel`, which takes the range of each source's share, {example}.",
+                )
+        if len(self.space) < 2:
+            raise SettingError("space", f"has one weight, but `bilevel` needs one for each source, {example}.")
+        if self.size < 3:
+            raise SettingError(
+                "trials", "is too few for `bilevel`, which needs two for each step and then one more."
+            )

@@ -206,7 +206,7 @@ class Sweep(Workflow):
         return is_run(trial) and Run(trial).status == "finished" and "code_changes" in Run(self._output).record
 
     def _claim(self, held: ExitStack) -> tuple[int, Point] | None:
-        """If no trial is left to start, this waits for the other workers, in case one of them dies."""
+        """If no trial can start, this waits for the other workers, whose results it may need or who may die."""
         for waited in count():
             with writing(self._output, waits=True):
                 if claim := self._store.claim():

@@ -23,13 +23,13 @@ from sqlalchemy.pool import NullPool
 
 from lmbase.errors import InputError, first_line
 from lmbase.runs import STUDY
-from trimtab.workflows import space
+from trimtab.workflows import bilevel, space
 from trimtab.workflows.config import Range, SweepRecipe
 from trimtab.workflows.space import Point
 
 FORMAT_VERSION = 1
 TRIALS = "trials"
-_NAME, _RESULT = "trimtab", "result"
+_NAME, _RESULT, _PROBE = "trimtab", "result", "is_probe"
 
 
 class Claim(NamedTuple):
@@ -87,7 +87,7 @@ class TrialStore:
             return any(trial.state == TrialState.RUNNING for trial in study.trials)
 
     def claim(self) -> Claim | None:
-        """A trial that has lost its worker, or else a new one."""
+        """A trial that has lost its worker, or else a new one. None if there is none to start at present."""
         (self._folder / TRIALS).mkdir(exist_ok=True)
         with self._opened() as study:
             made = [trial for trial in study.trials if trial.state != TrialState.WAITING]
@@ -99,10 +99,33 @@ class TrialStore:
             if self._sweep.is_grid and len(made) == len(study.trials):
                 point = next(islice(space.corners(self._sweep), len(made), None))
                 study.enqueue_trial({key: self._index(key, value) for key, value in point.items()})
+            if (
+                self._sweep.method == "bilevel"
+                and len(made) == len(study.trials)
+                and not self._enqueue_mixture(study)
+            ):
+                return None
             number = study.ask().number
             lock = self._lock(number)
             assert lock
             return Claim(number, self._point(self._seeded(study, number)), lock)
+
+    def _enqueue_mixture(self, study: optuna.Study) -> bool:
+        """Only the two probes of one step can run at once. A single trial that is left trains on the result."""
+        sweep, probes = self._sweep, [trial for trial in study.trials if trial.user_attrs.get(_PROBE)]
+        if any(trial.state == TrialState.RUNNING for trial in probes[: len(probes) // 2 * 2]):
+            return False
+        found = (trial.user_attrs.get(_RESULT, {}).get("figures") for trial in probes)
+        losses = [own[sweep.goal] * (-1 if sweep.maximize else 1) if own else None for own in found]
+        is_probe = len(probes) % 2 == 1 or sweep.size - len(study.trials) > 1
+        weights = bilevel.next_weights(len(sweep.space), sweep.seed, losses, is_probe=is_probe)
+        point = {
+            key: min(max(weight, ends.low), ends.high)
+            for (key, ends), weight in zip(sweep.space.items(), weights, strict=True)
+            if isinstance(ends, Range)
+        }
+        study.enqueue_trial(point, user_attrs={_PROBE: is_probe})
+        return True
 
     def _index(self, key: str, value: Any) -> int:
         return list(map(repr, self._sweep.space[key])).index(repr(value))
@@ -112,7 +135,7 @@ class TrialStore:
         seed = (self._sweep.seed * 1_000_003 + number) % 2**32
         study.sampler = (
             optuna.samplers.RandomSampler(seed)
-            if self._sweep.is_grid
+            if self._sweep.is_grid or self._sweep.method == "bilevel"
             else optuna.samplers.GPSampler(seed=seed, n_startup_trials=len(self._distributions) + 2)
         )
         storage = self._storage
