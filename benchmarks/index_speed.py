@@ -20,6 +20,7 @@ import numpy as np
 
 import trimtab
 from attribution.encoder.network import Encoder
+from benchmarks.alternating import REPEATS, ratio
 from benchmarks.corpora import read_rows, write_rows
 
 
@@ -42,19 +43,24 @@ def main():
     parser.add_argument("--indexed", type=int, default=1_000_000)
     options = parser.parse_args()
 
-    rows = random.Random(0).sample(read_rows(options.corpus), options.rows + 8)
+    rows = random.Random(0).sample(read_rows(options.corpus), 8 + REPEATS * options.rows)
     with tempfile.TemporaryDirectory() as name:
-        folder, rates = Path(name), {}
-        first, rest = write_rows(folder / "first.jsonl", rows[:8]), write_rows(folder / "rest.jsonl", rows[8:])
+        folder, attributors = Path(name), {}
+        data = {"train": write_rows(folder / "first.jsonl", rows[:8])}
         methods = {"logra": {"model": options.model}, "airrep": {"encoder": options.encoder}}
         for method, settings in methods.items():
-            recipe = {"task": "attribution", "method": method, "data": {"train": first}, "output": folder / method}
-            attributor = trimtab.Attributor.load(trimtab.run(recipe | settings))
-            attributor.scores(rows[:8])  # Warms up.
-            started = time.perf_counter()
-            rates[method] = attributor.add(rest) / (time.perf_counter() - started)
-            print(f"{method}: {rates[method]:.1f} rows per second", flush=True)
-        print(f"AirRep is {rates['airrep'] / rates['logra']:.1f}x LoGra", flush=True)
+            recipe = {"task": "attribution", "method": method, "data": data, "output": folder / method}
+            attributors[method] = trimtab.Attributor.load(trimtab.run(recipe | settings))
+            attributors[method].scores(rows[:8])  # Warms up.
+        rates = {method: [] for method in methods}
+        for turn in range(REPEATS):
+            file = write_rows(folder / f"more-{turn}.jsonl", rows[8 + turn :: REPEATS])
+            for method, attributor in attributors.items():
+                started = time.perf_counter()
+                rates[method].append(attributor.add(file) / (time.perf_counter() - started))
+        for method, own in rates.items():
+            print(f"{method}: {median(own):.1f} rows per second")
+        print(f"AirRep is {ratio(rates['airrep'], rates['logra'])} LoGra", flush=True)
 
         width, draw = (
             trimtab.AirRep.from_pretrained(options.encoder).encode(rows[:1]).shape[1],
@@ -65,7 +71,7 @@ def main():
             ({"prompt": f"Question {number}", "completion": "An answer"} for number in range(options.indexed)),
         )
         with patch.object(Encoder, "embed", lambda _, answers, done: draw.random((len(answers), width), "f")):
-            attributor.add(many)
+            attributors["airrep"].add(many)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
             times, peak = child.submit(ask, folder / "airrep", rows[:9]).result()
         print(
