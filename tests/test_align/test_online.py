@@ -66,7 +66,8 @@ def trained(model, loss, *, temperature=1.0, reward=mean_id, **options):
     [
         (True, 1.0, {}),
         (False, 0.7, {"beta": 0.3, "num_iterations": 3, "epsilon": 0.05, "epsilon_high": 0.1}),
-        (True, 1.3, {"beta": 0.5, "num_iterations": 2, "scale_rewards": "batch"}),
+        # At the default epsilon one ratio is within 1e-5 of the bound, so rounding would decide its clipping.
+        (True, 1.3, {"beta": 0.5, "num_iterations": 2, "scale_rewards": "batch", "epsilon": 0.25}),
         (False, 1.0, {"scale_rewards": "none"}),
     ],
 )
