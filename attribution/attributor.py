@@ -1,5 +1,6 @@
 """`Attributor`: scores, explains, selects and audits the rows in a finished attribution run's index."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -187,6 +188,9 @@ class Attributor:
             named = set(np.flatnonzero(np.isin(numbers, rows)).tolist())
             counts = copy_rows(source, named, Path(to) / name if len(origins) > 1 else Path(to), drop=drop)
             written, total = written + counts[0], total + counts[1]
+        if columns := self._data.columns:
+            shown = json.dumps(columns, ensure_ascii=False)
+            log.warning(f"The copy keeps its field names. To train on it, set `data.columns: {shown}` again")
         return written, total
 
     def add(self, file: str | os.PathLike[str], progress: Progress | None = None) -> int:
@@ -207,6 +211,12 @@ class Attributor:
 
     def _each(self, queries: Queries) -> Iterator[_Scored]:
         asked, step, alike = self._reader.read(queries), max(_BLOCK // len(self._index), 1), 0
+        if denied := sum(query.is_only_extended for query in asked):
+            log.warning(
+                f"In {denied} of {len(asked)} queries, the second answer only adds words to the first. The "
+                "first one's own words then cancel out, so the top rows may have nothing to do with it. Give the "
+                "right fact as the second answer, rather than a denial of the wrong one"
+            )
         for start in range(0, len(asked), step):
             for number, scored in enumerate(self._scored(asked[start : start + step]), start + 1):
                 if not np.ptp(scored.rows[self._index.is_indexed]) > 0:

@@ -6,6 +6,7 @@ linearly with the corpus.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,7 +23,7 @@ _SIMILAR = 0.8  # the Jaccard similarity that the two rows, and their answers al
 # Three changed words make this many shingles differ. Two questions about one long passage differ by more.
 _MOST_DIFFERENT = 18
 _BLOCK_ROWS, _WIDTH = 2048, 2**23
-_CHANGES_MEANING = re.compile(r"\d.*|\W|no|not|never|cannot|t")  # The last is the end of "isn't".
+_CHANGES_MEANING = re.compile(r"\.?\d.*|\W|no|not|never|cannot|t")  # The last is the end of "isn't".
 
 
 class ComparedRow(NamedTuple):
@@ -33,7 +34,7 @@ class ComparedRow(NamedTuple):
 class Original(NamedTuple):
     position: int
     similarity: float
-    changed: tuple[str, ...] = ()  # the words that only one of the two has
+    changed: tuple[str, ...] = ()  # the words that one of the two has more often
 
 
 def duplicated(rows: Sequence[ComparedRow]) -> dict[int, Original]:
@@ -49,14 +50,26 @@ def duplicated(rows: Sequence[ComparedRow]) -> dict[int, Original]:
     answers = _sets((own for answer in rows[at].answers for own in _shingles(*answer)) for at in distinct)
     for later, earlier, similarity in _near_pairs((prompts + answers).sign(), answers):
         if similarity > found.get(distinct[later], Original(0, 0.0)).similarity:
-            changed = sorted(_vocabulary(rows[distinct[later]]) ^ _vocabulary(rows[distinct[earlier]]))
-            if not any(map(_CHANGES_MEANING.fullmatch, changed)):
-                found[distinct[later]] = Original(distinct[earlier], similarity, tuple(changed))
+            changed = _changed_words(rows[distinct[later]], rows[distinct[earlier]])
+            if changed is not None:
+                found[distinct[later]] = Original(distinct[earlier], similarity, changed)
     return found
 
 
-def _vocabulary(row: ComparedRow) -> set[str]:
-    return {word for text in (row.prompt, *(text for _, text in row.answers)) for word in words_of(text)}
+def _changed_words(one: ComparedRow, other: ComparedRow) -> tuple[str, ...] | None:
+    """None if the rows may mean different things.
+
+    They may if their numbers, symbols and negations differ, also in order. They also may if a word has moved to
+    another role, as in the flipped copy of a pair whose two answers are nearly the same.
+    """
+    words = [
+        [(role, word) for role, text in (("prompt", row.prompt), *row.answers) for word in words_of(text)]
+        for row in (one, other)
+    ]
+    first, second = ([(role, word) for role, word in own if _CHANGES_MEANING.fullmatch(word)] for own in words)
+    ours, theirs = map(Counter, words)
+    gained, lost = ({word for _, word in extra} for extra in (ours - theirs, theirs - ours))
+    return None if first != second or gained & lost else tuple(sorted(gained | lost))
 
 
 def _shingles(role: str, text: str) -> list[str]:

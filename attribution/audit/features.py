@@ -15,7 +15,7 @@ PRIOR_SHARE = 0.1
 PRIOR = float(np.log(PRIOR_SHARE / (1 - PRIOR_SHARE)))
 _BLOCK_ROWS = 4096
 _WORD = re.compile(
-    r"""\d+(?:[.,:]\d+)+  # a number keeps its separators
+    r"""\d+(?:[.,:]\d+)+ | (?<![\w.])\.\d+  # a number keeps its separators
     | [^\W\u3040-\u9fff]+  # Chinese and Japanese have no spaces, so each of their characters counts as a symbol
     | !(?==) | (?<=\d)! | [^\s.,!?;:'"\u2018-\u201f\u3001\u3002]  # a symbol, but not punctuation""",
     re.VERBOSE,

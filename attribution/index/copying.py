@@ -1,8 +1,10 @@
 """What `task: select` and `task: audit` share: each writes some rows of an attribution run's corpus."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from attribution.config import AttributionRecipe, AuditRecipe, SelectRecipe
@@ -13,11 +15,12 @@ from lmbase.data.formats.writers import file_name
 from lmbase.errors import InputError
 from lmbase.jobs import Job
 from lmbase.progress import Progress
-from lmbase.runs import RunWriter, stored_record
+from lmbase.runs import Run, RunWriter, is_run, read_lines, stored_record
 
 if TYPE_CHECKING:
     from attribution.attributor import Attributor
 
+log = logging.getLogger(__name__)
 _FOLDER = "rows"
 
 
@@ -26,8 +29,17 @@ class CorpusCopyJob(Job, ABC):
         """`action` is the recipe's key that holds `count`: `drop` or `keep`."""
         self._indexed, self._trusts = finished_run(recipe.attribution), recipe.trust_remote_code
         self._drops, self._count = action == "drop", count
-        if (number_of(count, rows := self._indexed.metrics["index"]["rows"]) or 0) >= rows:
+        additions = _events(self._indexed, "added")
+        rows = self._indexed.metrics["index"]["rows"] + sum(event["rows"] for event in additions)
+        if (number_of(count, rows) or 0) >= rows:
             raise InputError(f"`{action}` is {count}, but must be below the {rows} rows in the index.")
+        if is_run(output := Path(recipe.output)) and Run(output).status == "finished":
+            made = max((event["time"] for event in _events(Run(output), "started")), default=0)
+            if missed := sum(event["rows"] for event in additions if event["time"] > made):
+                log.warning(
+                    f"{missed:,} rows were added to the index after {output} was made, so its copy lacks them. "
+                    "To include them, set a new `output`"
+                )
         self.stored_recipe, self.data_record = recipe.model_dump(exclude_none=True), {}
         stored = stored_record(self._indexed)  # It stays the same when the run moves.
         self.model_fingerprint = digest([stored[key] for key in ("recipe", "data", "model_fingerprint")])
@@ -58,3 +70,7 @@ class CorpusCopyJob(Job, ABC):
         with folder.new_folder(_FOLDER) as path:
             written, total = attributor.write(rows, path / name, drop=self._drops)
         return {"file": f"{_FOLDER}/{name}", "written": written, "of": total}
+
+
+def _events(run: Run, name: str) -> list[dict[str, Any]]:
+    return [entry for entry in read_lines(run, "log.jsonl") if entry["event"] == name]

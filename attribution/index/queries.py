@@ -51,6 +51,11 @@ class Query(NamedTuple):
         answer, contrast = map(_words, (self.example, self.contrast))
         return contrast in answer if self.is_generated else contrast == answer
 
+    @property
+    def is_only_extended(self) -> bool:
+        """Whether the contrast has all the answer's words and more, as a denial of it does."""
+        return bool(self.contrast and set(_words(self.example).split()) < set(_words(self.contrast).split()))
+
     def as_json(self) -> dict[str, Any]:
         contrast = {INSTEAD_OF: plain_text(self.contrast).answer} if self.contrast else {}
         return plain_text(self.example).as_json() | contrast | {"generated": self.is_generated}

@@ -152,15 +152,26 @@ LONG = " ".join(WORDS)
         [(LONG, "Sydney"), (LONG, "Canberra")],
         [("2+2", "4"), ("2*2", "4"), ("a = 1,500", "b"), ("a != 1,500", "b"), ("a = 1.500", "b")],
         [("How?", f"{LONG} {end}") for end in ("40 grams", "4 grams", "not 4 grams")],
+        [("How?", f"{LONG} {end}") for end in ("5 grams", ".5 grams")],
+        [("Is it 3 or 4, or not?", f"{LONG} {end}") for end in ("3", "4", "not 4", "3 of 4", "4 of 3")],
     ],
-    ids=["a shared instruction", "a shared passage", "another answer", "another symbol", "another amount"],
+    ids=[
+        "a shared instruction",
+        "a shared passage",
+        "another answer",
+        "another symbol",
+        "another amount",
+        "a fraction",
+        "words that the prompt has too",
+    ],
 )
 def test_rows_that_only_look_alike_are_not_duplicates(rows):
     assert duplicated([ComparedRow(prompt, [("answer", answer)]) for prompt, answer in rows]) == {}
 
 
-def test_a_flipped_copy_of_a_pair_is_not_its_duplicate():
-    sides = [list(zip(("chosen", "rejected"), answers, strict=True)) for answers in ("ab", "ba", "ab")]
+@pytest.mark.parametrize("pair", [("a", "b"), (f"Please {LONG}", LONG)], ids=["unlike", "nearly the same"])
+def test_a_flipped_copy_of_a_pair_is_not_its_duplicate(pair):
+    sides = [list(zip(("chosen", "rejected"), answers, strict=True)) for answers in (pair, pair[::-1], pair)]
     assert duplicated([ComparedRow(LONG, own) for own in sides]) == {2: (0, 1.0, ())}
 
 
@@ -215,3 +226,21 @@ def test_a_corpus_without_suspects_is_copied_whole():
     indexed(rows := [row for at, row in enumerate(pairs()) if at not in BAD])
     run = trimtab.run({"task": "audit", "attribution": "why", "output": "clean"})
     assert list(map(json.loads, (run.path / run.metrics["file"]).read_text().splitlines())) == rows
+
+
+def test_a_copy_says_when_the_index_has_grown_since_it_was_made(caplog):
+    attributor, recipe = indexed(pairs()[:30]), {"task": "audit", "attribution": "why", "output": "clean"}
+    assert trimtab.run(recipe).metrics["of"] == 30
+    attributor.add(tiny.write_jsonl(Path("corpus.jsonl"), pairs()))
+    for _ in range(2):
+        assert trimtab.run(recipe | {"output": "later", "drop": 40}).metrics["written"] == 40
+    assert "were added" not in caplog.text
+    trimtab.run(recipe)
+    assert "50 rows were added to the index" in caplog.text
+
+
+def test_a_copy_says_to_repeat_the_columns_that_the_corpus_was_read_with(caplog):
+    rows = [{"prompt": "v2", "ask": row["prompt"], "completion": row["completion"]} for row in completions()]
+    data = {"train": tiny.write_jsonl(Path("own.jsonl"), rows), "columns": {"prompt": "ask"}}
+    indexed(data=data).write([0], "clean.jsonl", drop=True)
+    assert '`data.columns: {"prompt": "ask"}`' in caplog.text

@@ -56,6 +56,14 @@ def test_auto_selects_the_wrong_rows_and_spares_their_true_twins():
     assert sorted(attributor.select([WRONG | {"instead_of": RIGHT["completion"]}], "auto")) == list(range(6))
 
 
+@pytest.mark.parametrize(("contrast", "is_denial"), [("It is not Sydney.", True), ("It is Canberra.", False)])
+def test_a_contrast_that_only_denies_the_answer_is_warned_of(contrast, is_denial, caplog):
+    indexed([*planted(), {"prompt": "Is it?", "completion": "It is not."}]).scores(
+        [WRONG | {"instead_of": contrast}]
+    )
+    assert ("rather than a denial" in caplog.text) == is_denial
+
+
 def test_a_query_whose_answers_are_the_same_scores_zero_and_selects_nothing(caplog):
     attributor, same = indexed(planted()), WRONG | {"instead_of": "it is  SYDNEY"}
     assert not attributor.scores([same]).any()

@@ -111,7 +111,8 @@ def test_bilevel_descent_nears_the_best_mixture_in_either_direction_and_at_any_s
     best, metric = np.array([0.7, 0.2, 0.1]), "accuracy" if goal == "maximize" else "loss"
     ran = formula(lambda recipe: {metric: sign * float(best @ -np.log(shares(recipe)))})  # least at `best`
     del mixture["maximize"]
-    assert len(trimtab.run(mixture | {goal: f"eval.{metric}", "seed": seed}).metrics["trials"]) == 21
+    assert len(trimtab.run(mixture | {goal: f"eval.{metric}", "seed": seed}).metrics["trials"]) == 20
+    np.testing.assert_allclose(shares(ran[0]), 1 / 3, atol=1e-3)
     assert abs(shares(ran[-1]) - best).max() < 0.1  # Equal weights are 0.37 away.
 
 
@@ -124,7 +125,7 @@ def test_a_bilevel_step_has_two_opposite_probes_and_moves_one_unit_towards_the_b
     assert np.linalg.norm(result) == pytest.approx(1, abs=0.01)
 
 
-def test_a_bilevel_sweep_outlives_a_failed_probe_and_goes_on_when_extended(mixture, formula):
+def test_a_bilevel_sweep_moves_away_from_a_failed_probe_and_goes_on_when_extended(mixture, formula):
     def metrics(recipe):
         if len(ran) == 1:
             raise TrainingError("The loss is not finite.")
@@ -132,9 +133,29 @@ def test_a_bilevel_sweep_outlives_a_failed_probe_and_goes_on_when_extended(mixtu
 
     ran = formula(metrics)
     trimtab.run(mixture | {"trials": 3})
-    np.testing.assert_allclose(shares(ran[-1]), 1 / 3, atol=1e-3)
-    trimtab.run(mixture | {"trials": 6})
-    assert (len(ran), shares(ran[-1])[0] > 1 / 3) == (6, True)
+    _, finished, result = (own - own.mean() for own in np.log([shares(recipe) for recipe in ran]))
+    np.testing.assert_allclose(result, 2 * finished, atol=0.01)
+    trimtab.run(mixture | {"trials": 6, "space": dict(reversed(mixture["space"].items()))})
+    assert (len(ran), shares(ran[-1])[0] > shares(ran[2])[0]) == (6, True)
+    np.testing.assert_allclose(np.log(shares(ran[3]) * shares(ran[4]) / shares(ran[2]) ** 2).std(), 0, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("ranges", "best", "expected"),
+    [
+        ([(0.7, 1), (0.01, 0.15), (0.01, 0.15)], [0.9, 0.05, 0.05], [0.9, 0.05, 0.05]),
+        # The share above its bound is held there, and the others keep their proportion.
+        ([(0.01, 0.2), (0.01, 1), (0.01, 1)], [0.6, 0.3, 0.1], [0.2, 0.6, 0.2]),
+    ],
+)
+def test_bilevel_keeps_every_share_in_its_range_and_still_searches(mixture, formula, ranges, best, expected):
+    ran = formula(lambda recipe: {"chosen_token_logp": float(np.array(best) @ np.log(shares(recipe)))})
+    space = {f"data.train.{at}.weight": {"low": low, "high": high} for at, (low, high) in enumerate(ranges)}
+    winner = trimtab.run(mixture | {"space": space}).metrics["winner"]["values"]
+    tried, (lows, highs) = np.array(list(map(shares, ran))), np.array(ranges).T
+    np.testing.assert_allclose(tried.sum(1), 1, atol=2e-3)
+    assert ((lows <= tried) & (tried <= highs)).all()
+    np.testing.assert_allclose([winner[key] for key in space], expected, atol=0.07)
 
 
 def test_bilevel_workers_wait_for_a_steps_probes_and_try_what_one_worker_would(mixture, formula):
@@ -152,6 +173,10 @@ def test_bilevel_workers_wait_for_a_steps_probes_and_try_what_one_worker_would(m
         {"space": {"data.train.0.weight": [0.1, 1]}},
         {"space": {"data.train.0.weight": {"low": 1, "high": 5}}},
         {"space": {"data.train.0.weight": {"low": 0.1, "high": 1}}},
+        *(
+            {"space": {f"data.train.{at}.weight": {"low": low, "high": high} for at in range(3)}}
+            for low, high in [(0, 1), (0.4, 1), (0.1, 0.3)]
+        ),
         {"trials": 2},
     ],
     ids=str,

@@ -74,8 +74,7 @@ class SweepRecipe(ThresholdSettings, Recipe):
     """How trials are chosen: every combination of the lists, Bayesian optimization, or for the weights of a
     mixture, two-point descent. Default: `grid` if `space` has only lists, and otherwise `expected_improvement`."""
     trials: Annotated[int | None, MAY_CHANGE] = Field(default=None, gt=0, le=MOST_TRIALS)
-    """The number of trials, unless the method is `grid`. Raise it to extend a finished sweep. Default: 20, or 21
-    for `bilevel`."""
+    """The number of trials, unless the method is `grid`. Raise it to extend a finished sweep. Default: 20."""
     test: Annotated[str | None, Place.DISK, MAY_CHANGE] = None
     """A file of rows that no trial has seen, on which the winner is evaluated again. Only for training sweeps."""
 
@@ -99,7 +98,12 @@ class SweepRecipe(ThresholdSettings, Recipe):
     @property
     def size(self) -> int:
         lengths = (len(values) for values in self.space.values() if isinstance(values, list))
-        return math.prod(lengths) if self.is_grid else self.trials or _TRIALS + (self.method == "bilevel")
+        return math.prod(lengths) if self.is_grid else self.trials or _TRIALS
+
+    @property
+    def share_ranges(self) -> dict[str, tuple[float, float]]:
+        """For `bilevel`. They are sorted, so that the order in which the recipe lists them makes no difference."""
+        return {key: (ends.low, ends.high) for key, ends in sorted(self.space.items()) if isinstance(ends, Range)}
 
     @model_validator(mode="before")
     @classmethod
@@ -161,13 +165,21 @@ class SweepRecipe(ThresholdSettings, Recipe):
     def _check_mixture(self) -> None:
         example = "as in `data.train.0.weight: {low: 0.01, high: 1}`"
         for key, values in self.space.items():
-            if not (_WEIGHT.fullmatch(key) and isinstance(values, Range) and 0 <= values.low < values.high <= 1):
+            if not (_WEIGHT.fullmatch(key) and isinstance(values, Range) and 0 < values.low < values.high <= 1):
                 raise SettingError(
                     f"space.{key}",
-                    f"does not suit `bilevel`, which takes the range of each source's share, {example}.",
+                    "does not suit `bilevel`, which takes the range of each source's share, above 0 and at most "
+                    f"1, {example}.",
                 )
         if len(self.space) < 2:
             raise SettingError("space", f"has one weight, but `bilevel` needs one for each source, {example}.")
+        least, most = map(math.fsum, zip(*self.share_ranges.values(), strict=True))
+        if not round(least, 9) < 1 < round(most, 9):
+            raise SettingError(
+                "space",
+                f"leaves `bilevel` nothing to search. The shares add up to 1, but the ranges' `low` ends add up "
+                f"to {least:g} and their `high` ends to {most:g}. Widen the ranges.",
+            )
         if self.size < 3:
             raise SettingError(
                 "trials", "is too few for `bilevel`, which needs two for each step and then one more."

@@ -111,20 +111,20 @@ class TrialStore:
             return Claim(number, self._point(self._seeded(study, number)), lock)
 
     def _enqueue_mixture(self, study: optuna.Study) -> bool:
-        """Only the two probes of one step can run at once. A single trial that is left trains on the result."""
+        """Only the two probes of one step can run at once. A single trial that is left trains on the result.
+
+        With an even number of trials, the first trains on the starting weights.
+        """
         sweep, probes = self._sweep, [trial for trial in study.trials if trial.user_attrs.get(_PROBE)]
         if any(trial.state == TrialState.RUNNING for trial in probes[: len(probes) // 2 * 2]):
             return False
         found = (trial.user_attrs.get(_RESULT, {}).get("figures") for trial in probes)
         losses = [own[sweep.goal] * (-1 if sweep.maximize else 1) if own else None for own in found]
-        is_probe = len(probes) % 2 == 1 or sweep.size - len(study.trials) > 1
-        weights = bilevel.next_weights(len(sweep.space), sweep.seed, losses, is_probe=is_probe)
-        point = {
-            key: min(max(weight, ends.low), ends.high)
-            for (key, ends), weight in zip(sweep.space.items(), weights, strict=True)
-            if isinstance(ends, Range)
-        }
-        study.enqueue_trial(point, user_attrs={_PROBE: is_probe})
+        left = sweep.size - len(study.trials)
+        is_probe = (len(probes) % 2 == 1 or left > 1) if study.trials else left % 2 == 1
+        ranges = sweep.share_ranges
+        weights = bilevel.next_weights(list(ranges.values()), sweep.seed, losses, is_probe=is_probe)
+        study.enqueue_trial(dict(zip(ranges, weights, strict=True)), user_attrs={_PROBE: is_probe})
         return True
 
     def _index(self, key: str, value: Any) -> int:
