@@ -73,6 +73,19 @@ def test_attribution_finds_the_rows_with_the_same_answer(attribution, method):
     assert {tiny.LESSONS[row]["Kind"] for row in top} == {"curt"}
 
 
+def test_a_corpus_is_audited_and_a_contrast_is_explained_with_highlights(attribution):
+    attributor = trimtab.Attributor.load(trimtab.run(attribution))
+    other = next(answer for answer in tiny.ANSWERS.values() if answer != QUERY["completion"])
+    [found] = attributor.explain([QUERY | {"instead_of": other}], top=2, highlight=True)
+    assert all(row["completion"] == QUERY["completion"] and row["highlights"] for row in found["most"])
+    assert len(found["most"]) == 2
+    attributor.add(tiny.write_jsonl(Path("more.jsonl"), [QUERY, {key: f"{text}!" for key, text in QUERY.items()}]))
+    copies = [row["row"] for row in attributor.audit()["rows"] if row["kind"] == "duplicate"]
+    assert len(tiny.LESSONS) + 1 in copies
+    run = trimtab.run({"task": "audit", "attribution": "why", "drop": 1, "output": "clean"})
+    assert run.metrics["written"] == len(tiny.LESSONS) + 1
+
+
 def test_a_trained_run_is_explained_indexed_and_cleaned(attribution, command):
     corpus = attribution["data"] | {"limit": 36}
     trimtab.run({"task": "sft", "model": attribution["model"], "data": corpus, "output": "tuned"})
@@ -154,3 +167,18 @@ def test_a_pipeline_sweeps_and_trains_on_from_the_winner(recipe):
     run = trimtab.run({"task": "pipeline", "stages": stages, "output": "all"})
     assert trimtab.Run(run.path / "search").winner.record["recipe"]["train"]["learning_rate"] == 3e-3
     assert trimtab.Run(run.path / "prefer").record["paths"]["precision"] == PRECISION
+
+
+def test_bilevel_gives_the_larger_weight_to_the_source_that_is_like_the_held_out_rows(model_folder):
+    files = [
+        str(tiny.write_jsonl(Path(f"{at}.jsonl"), [{"prompt": f"Say {n}.", "completion": text} for n in range(8)]))
+        for at, text in enumerate(("aaaa", "zzzz"))
+    ]
+    held_out = tiny.write_jsonl(Path("target.jsonl"), [{"prompt": "Say it.", "completion": "aaaa"}])
+    base = {"task": "sft", "model": str(model_folder), "data": {"train": files, "eval": str(held_out)}}
+    base |= {"train": {"learning_rate": 3e-3, "per_device_train_batch_size": 16, "max_steps": 3}}
+    space = {f"data.train.{at}.weight": {"low": 0.01, "high": 1} for at in range(2)}
+    search = {"method": "bilevel", "space": space, "trials": 3, "minimize": "eval.loss", "output": "mixture"}
+    run = trimtab.run({"task": "sweep", "recipe": base | {"samples": {"count": 0}}} | search)
+    assert run.metrics["trials"][-1]["values"]["data.train.0.weight"] > 0.5
+    assert run.winner.record["paths"]["precision"] == PRECISION
