@@ -33,13 +33,7 @@ class CorpusCopyJob(Job, ABC):
         rows = self._indexed.metrics["index"]["rows"] + sum(event["rows"] for event in additions)
         if (number_of(count, rows) or 0) >= rows:
             raise InputError(f"`{action}` is {count}, but must be below the {rows} rows in the index.")
-        if is_run(output := Path(recipe.output)) and Run(output).status == "finished":
-            made = max((event["time"] for event in _events(Run(output), "started")), default=0)
-            if missed := sum(event["rows"] for event in additions if event["time"] > made):
-                log.warning(
-                    f"{missed:,} rows were added to the index after {output} was made, so its copy lacks them. "
-                    "To include them, set a new `output`"
-                )
+        _warn_if_outdated(Path(recipe.output), additions)
         self.stored_recipe, self.data_record = recipe.model_dump(exclude_none=True), {}
         stored = stored_record(self._indexed)  # It stays the same when the run moves.
         self.model_fingerprint = digest([stored[key] for key in ("recipe", "data", "model_fingerprint")])
@@ -70,6 +64,18 @@ class CorpusCopyJob(Job, ABC):
         with folder.new_folder(_FOLDER) as path:
             written, total = attributor.write(rows, path / name, drop=self._drops)
         return {"file": f"{_FOLDER}/{name}", "written": written, "of": total}
+
+
+def _warn_if_outdated(output: Path, additions: Sequence[dict[str, Any]]) -> None:
+    """A finished run is not run again, so its copy lacks the rows that were indexed after it began."""
+    if not is_run(output) or (earlier := Run(output)).status != "finished":
+        return
+    made = max((event["time"] for event in _events(earlier, "started")), default=0)
+    if missed := sum(event["rows"] for event in additions if event["time"] > made):
+        log.warning(
+            f"{missed:,} rows were added to the index after {output} was made, so its copy lacks them. "
+            "To include them, set a new `output`"
+        )
 
 
 def _events(run: Run, name: str) -> list[dict[str, Any]]:

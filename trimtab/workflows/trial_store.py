@@ -121,7 +121,9 @@ class TrialStore:
         found = (trial.user_attrs.get(_RESULT, {}).get("figures") for trial in probes)
         losses = [own[sweep.goal] * (-1 if sweep.maximize else 1) if own else None for own in found]
         left = sweep.size - len(study.trials)
-        is_probe = (len(probes) % 2 == 1 or left > 1) if study.trials else left % 2 == 1
+        trains_start = not study.trials and left % 2 == 0
+        trains_result = left == 1 and len(probes) % 2 == 0
+        is_probe = not (trains_start or trains_result)
         ranges = sweep.share_ranges
         weights = bilevel.next_weights(list(ranges.values()), sweep.seed, losses, is_probe=is_probe)
         study.enqueue_trial(dict(zip(ranges, weights, strict=True)), user_attrs={_PROBE: is_probe})
