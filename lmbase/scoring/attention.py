@@ -171,7 +171,12 @@ def _blocks(
         seen_by = [(part[0, 0].amax(0) == 0).nonzero()[:, 0] for part in parts]
         _BLOCKS_OF[mask] = [(seen, part[..., seen]) for seen, part in zip(seen_by, parts, strict=True)]
     for queries, (seen, part) in zip(query.chunk(count, dim=2), _BLOCKS_OF[mask], strict=True):
-        yield queries, key.index_select(2, seen), value.index_select(2, seen), part
+        yield queries, _tokens_at(key, seen), _tokens_at(value, seen), part
+
+
+def _tokens_at(states: Tensor, index: Tensor) -> Tensor:
+    """`states.index_select(2, index)`, in the order in which `RowCache` holds them."""
+    return states[0].transpose(0, 1).index_select(0, index).transpose(0, 1)[None]
 
 
 def _sdpa_in_small_blocks(

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 from lmbase.data.rows import Ids, Tokens, shared_length
 from lmbase.devices import to_device
 from lmbase.errors import first_line
+from lmbase.scoring.kv_cache import RowCache
 from lmbase.scoring.packing import Indices
 from lmbase.scoring.scorer import Scorer
 from quant.linear import exact
@@ -33,7 +33,7 @@ class _Row:
     """The cache, and the tokens that the next pass adds to it. A path lists a sequence's indices in the row."""
 
     def __init__(self, scorer: Scorer, piece: int) -> None:
-        self._scorer, self._piece, self._cache = scorer, piece, DynamicCache()
+        self._scorer, self._piece, self._cache = scorer, piece, RowCache()
         self._positions: list[int] = []
         self.fed: list[int] = []
 
@@ -69,9 +69,7 @@ class _Row:
         if len(kept) > 0.8 * len(self):
             return list(paths)
         self._positions = [self._positions[place] for place in kept]
-        index = to_device(kept, self._scorer.device)
-        for layer in self._cache.layers:
-            layer.keys, layer.values = layer.keys.index_select(2, index), layer.values.index_select(2, index)
+        self._cache.keep_only(to_device(kept, self._scorer.device))
         return [np.searchsorted(kept, path) for path in paths]
 
 

@@ -59,7 +59,7 @@ class TokenPicker:
             # The largest of p / Exp(1) is a sample from p, which is how `torch.multinomial` takes one.
             noise, generator = torch.empty_like(logits), torch.Generator(logits.device)
             for row, request, own in zip(noise, requests, written, strict=True):
-                row.exponential_(generator=generator.manual_seed(request.seed + len(own)))
+                _fill_exponential(row, generator.manual_seed(request.seed + len(own)))
             tokens = logits.softmax(-1).div_(noise).argmax(-1)
         return torch.where(best.isfinite(), tokens, -1).tolist()
 
@@ -77,9 +77,17 @@ class SeededSampling(transformers.LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         noise = torch.empty_like(scores)
         for row, generator in zip(noise, self._generators, strict=True):
-            row.exponential_(generator=generator)
+            _fill_exponential(row, generator)
         probabilities: Tensor = self._steps(input_ids, scores).softmax(-1)
         return probabilities.div_(noise)
+
+
+def _fill_exponential(row: Tensor, generator: torch.Generator) -> None:
+    """What `row.exponential_` gives. On a CPU that takes one logarithm at a time, and three times as long."""
+    if row.is_cpu:
+        row.copy_(torch.rand(len(row), dtype=torch.float64, generator=generator).neg_().log1p_()).neg_()
+    else:
+        row.exponential_(generator=generator)
 
 
 def _warpers(config: Any, temperature: float) -> list[Any]:
