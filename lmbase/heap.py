@@ -1,8 +1,11 @@
 """Returns freed memory to the system. Otherwise glibc keeps the gaps between torch's aligned blocks."""
 
 import ctypes
+import gc
 import mmap
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _IS_GLIBC = platform.libc_ver()[0] == "glibc"
 _M_MMAP_THRESHOLD = -3  # from malloc.h
@@ -12,6 +15,16 @@ _MADV_PAGEOUT = 21  # from mman.h
 def release_freed() -> None:
     if _IS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def collecting_only_new() -> Iterator[None]:
+    """The garbage collector skips the objects that exist now. Those of the imports take it most of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def page_out(address: int, size: int) -> None:

@@ -16,7 +16,7 @@ from attribution.embedder import digest
 from attribution.labels.lds import Matrix, check_losses
 from attribution.labels.subsets import SubsetPlan, role_of
 from attribution.labels.target import Target
-from lmbase import processes
+from lmbase import heap, processes
 from lmbase.cache import cache_folder, caching
 from lmbase.data.rows import Row, fingerprint
 from lmbase.progress import Progress
@@ -48,6 +48,7 @@ class Labeller:
         subsets = zip(self._keys, self._plan.subsets, strict=True)
         return [self._subset(numbers) for key, numbers in subsets if key not in self._known]
 
+    @heap.collecting_only_new()  # Each fine-tune collects garbage twice.
     def make(self, folder: RunWriter, progress: Progress) -> Matrix:
         """[queries, subsets] losses. Each answer of a query's row is a query of its own."""
         plan, keys = self._plan, self._keys
