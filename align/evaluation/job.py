@@ -243,9 +243,9 @@ class EvaluationJob(Job):
         """Runs the model, then its reference, then the judge, and unloads each before the next."""
         evaluator, first, grades = self.evaluator, self.models["model"], {}
         grader = self.judge.caller(database) if isinstance(self.judge, ChatJudge) else None
+        if evaluator and "reference" in self.models:
+            evaluator.prepare_kl(first, self.models["reference"])
         for role, model in self.models.items():
-            if evaluator and model is not first:
-                evaluator.prepare_kl(first, model, progress)
             if first.local and first.backend is not model.backend:
                 first.local.unload()
             if evaluator:

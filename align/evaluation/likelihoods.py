@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lmbase.chat.local import LocalModel
 from lmbase.chat.requests import Counter, Reply, Request
-from lmbase.data.rows import Row, Tokens
+from lmbase.data.rows import Row, Tokens, sequences_of
 from lmbase.data.splits import in_pieces
 from lmbase.metrics.per_example import by_row
 from lmbase.scoring.cache import LogpCache
@@ -23,17 +23,24 @@ def of_rows(model: LocalModel, rows: list[Row], progress: Counter) -> list[list[
     return _finite(model, rows, logps)
 
 
-def predicted(model: LocalModel, rows: list[Row], progress: Counter) -> Iterable[list[Predictions]]:
-    """For each piece of each row. A model that cannot be packed gives whole logits, so those are made lazily."""
-    pieces = in_pieces(rows)
+def with_predictions(
+    model: LocalModel, rows: list[Row], progress: Counter
+) -> tuple[list[list[Tensor]], Iterable[list[Predictions]]]:
+    """What `of_rows` gives, and each piece's predictions for the KL. One forward pass gives both where it can."""
+    scorer, pieces = model.scorer, in_pieces(rows)
+    if not scorer.packed:  # Its predictions may be whole logits, so those are made lazily.
+        return of_rows(model, rows, progress), predictions(scorer, pieces)
+    found = list(counted(predictions(scorer, pieces), rows, progress))
+    return _finite(model, rows, scorer.logps_of(list(chain.from_iterable(found)), sequences_of(pieces))), found
 
-    def counted(every: Iterable[list[Predictions]]) -> Iterator[list[Predictions]]:
-        for done, own in enumerate(every, 1):
-            progress(done, len(pieces))
-            yield own
 
-    found = counted(predictions(model.scorer, pieces))
-    return list(found) if model.scorer.packed else found
+def counted(
+    predicted: Iterable[list[Predictions]], rows: list[Row], progress: Counter
+) -> Iterator[list[Predictions]]:
+    total = len(in_pieces(rows))
+    for done, own in enumerate(predicted, 1):
+        progress(done, total)
+        yield own
 
 
 def kl_of_rows(

@@ -64,8 +64,8 @@ class RowEvaluator:
         self._unanswered: list[FailedRow] = []
         self._answers: dict[str, dict[int, Reply]] = {}
         self._logps: dict[str, list[list[Tensor]]] = {}
-        self._shares_vocabulary = False
-        self._predicted: Iterable[list[Predictions]] | None = None
+        self._shares_vocabulary = self._has_exact_kl = False
+        self._predicted: dict[str, Iterable[list[Predictions]]] = {}
         self._samples: list[list[Reply]] = []
         self._sample_logps: list[list[Tensor]] = []
 
@@ -91,10 +91,14 @@ class RowEvaluator:
         """Adds the loss and the accuracies. Call it for the model before the reference."""
         if not (model.local and self.scored):
             return
-        from align.evaluation.likelihoods import of_rows
+        from align.evaluation.likelihoods import of_rows, with_predictions
 
-        rows = self._rendered(model)
-        logps = self._logps[role] = of_rows(model.local, rows, partial(progress, f"Scoring rows, {role}"))
+        rows, counter = self._rendered(model), partial(progress, f"Scoring rows, {role}")
+        if self._has_exact_kl:
+            logps, self._predicted[role] = with_predictions(model.local, rows, counter)
+        else:
+            logps = of_rows(model.local, rows, counter)
+        self._logps[role] = logps
         likelihood = partial(per_example.likelihood, self._rows.kind)
         self._add(role, self.scored, map(likelihood, rows, logps))
         if role == "reference" and "model" in self._logps:
@@ -147,35 +151,30 @@ class RowEvaluator:
         assert model.local
         return of_samples(model.local, self._requests(model), self._samples, progress)
 
-    def prepare_kl(self, model: EvaluatedModel, reference: EvaluatedModel, progress: Progress) -> None:
-        """Keeps the model's predictions while it is still loaded. KL needs both to predict the same tokens."""
+    def prepare_kl(self, model: EvaluatedModel, reference: EvaluatedModel) -> None:
+        """KL needs both to predict the same tokens. If they do, `score` keeps their predictions."""
         if not (model.local and reference.local):
             return
         self._shares_vocabulary = (
             model.local.template.tokenizer.get_vocab() == reference.local.template.tokenizer.get_vocab()
         )
-        rows = self._rendered(model)
         ours, theirs = (
-            [s.ids[s.loss_mask].tolist() for s in sequences_of(own)] for own in (rows, self._rendered(reference))
+            [s.ids[s.loss_mask].tolist() for s in sequences_of(self._rendered(own))] for own in (model, reference)
         )
-        if not self._shares_vocabulary or ours != theirs:
+        self._has_exact_kl = self._shares_vocabulary and ours == theirs
+        if not self._has_exact_kl:
             log.warning(
                 "KL on the rows is not measured, because the reference tokenizes their answers differently"
             )
-        elif rows:
-            from align.evaluation.likelihoods import predicted
-
-            self._predicted = predicted(model.local, rows, partial(progress, "KL, model"))
 
     def measure_kl(self, reference: EvaluatedModel, progress: Progress) -> None:
         """Adds the exact KL on the rows' answers, and its estimate on the model's samples."""
-        if reference.local and self._predicted is not None:
-            from align.evaluation.likelihoods import kl_of_rows, predicted
+        if self._predicted:
+            from align.evaluation.likelihoods import counted, kl_of_rows
 
-            rows = self._rendered(reference)
-            other = predicted(reference.local, rows, partial(progress, "KL, reference"))
-            self._add("model", self.scored, map(per_example.kl, kl_of_rows(rows, self._predicted, other)))
-            self._predicted = None
+            rows, pop = self._rendered(reference), self._predicted.pop
+            found = kl_of_rows(rows, pop("model"), counted(pop("reference"), rows, partial(progress, "KL")))
+            self._add("model", self.scored, map(per_example.kl, found))
         if not (self._sample_logps and self._shares_vocabulary):
             return
         scores = self._score_samples(reference, partial(progress, "Scoring samples, reference"))

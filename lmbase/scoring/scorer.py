@@ -299,6 +299,16 @@ class Scorer(nn.Module):
             states, to_logits = self._predictions(self._laid_out(sequences))
         return [Predictions(part, to_logits) for part in states.split([s.count for s in sequences])]
 
+    def logps_of(self, predictions: Sequence[Predictions], sequences: Sequence[Tokens]) -> list[Tensor]:
+        """What `logps` gives, from the hidden states that `predict` gave on the packed path."""
+        hidden = torch.cat([own.states for own in predictions])
+        targets = self._tensor(np.concatenate([sequence.ids[sequence.loss_mask] for sequence in sequences]))
+        with self.evaluating(), self.engaged(), self._autocasting():
+            scores = head_scores(
+                self._causal_lm, hidden, targets, False, self.logit_chunk, False, self.temperature
+            )
+        return list(scores[:, 0].contiguous().split([sequence.count for sequence in sequences]))
+
     def _laid_out(self, sequences: Sequence[Tokens]) -> "_Batch":
         arrays: Any = (
             pack(sequences, partial(row_size, attention=self.attention), apart=self.apart)
