@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 # A narrower weight, such as LoRA's, gains nothing.
 _NARROWEST = 128
-_FEW_ROWS = 96
 # The multiplication that every `ServedLinear` uses. While it is None, they behave as `nn.Linear` does.
 SWITCH = SimpleNamespace(product=None)
 
@@ -45,7 +44,17 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 def linear_of_few(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T` for generation. With few rows, MKL is up to 3x as fast when the weight comes first."""
-    return (weight @ x.T).T.contiguous() if len(x) <= _FEW_ROWS else x @ weight.T
+    return (weight @ x.T).T.contiguous() if len(x) <= _few_rows() else x @ weight.T
+
+
+@cache
+def _few_rows() -> int:
+    """On Intel's chips, that gain turns into a loss between 32 and 64 rows."""
+    return 96 if _is_amd() else 48
+
+
+def _is_amd() -> bool:
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _can_speed_up(weight: Tensor) -> bool:
@@ -75,8 +84,7 @@ _opaque_product.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.s
 @cache
 def _onednn_is_faster() -> bool:
     """MKL leaves AVX-512 unused on AMD's chips. oneDNN leads by about 1.3x on Zen 4, and by 2x on Zen 5."""
-    chip = torch.cpu.get_capabilities()
-    is_suited = "AMD" in chip.get("cpu_name", "") and chip.get("avx512_f", False)
+    is_suited = _is_amd() and torch.cpu.get_capabilities().get("avx512_f", False)
     return bool(is_suited and torch.backends.mkldnn.is_available())
 
 
