@@ -7,13 +7,23 @@ from statistics import median
 REPEATS = 3
 
 
+def in_fresh_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def in_turns(measure, names, options):
     """Each contender's results from `options.repeats` rounds. Every run has a fresh process."""
     results = {name: [] for name in names}
     for name in [*results] * options.repeats:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results[name].append(pool.submit(measure, name, options).result())
+        results[name].append(in_fresh_process(measure, name, options))
     return results
+
+
+def by_measure(results):
+    """Where a run returns several measures: for each measure, each contender's values."""
+    count = len(next(iter(results.values()))[0])
+    return [{name: [run[at] for run in runs] for name, runs in results.items()} for at in range(count)]
 
 
 def ratio(numerators, denominators):

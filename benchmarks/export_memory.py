@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.halo_speed import in_fresh_process
+from benchmarks.alternating import in_fresh_process
 
 PEFT = """
 import sys, torch, peft

@@ -7,13 +7,13 @@ The steps are those of an SFT recipe, each contender in a fresh process. Peak me
 
 import argparse
 import json
-import multiprocessing
 import resource
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
+
+from benchmarks import alternating
 
 
 def layer_speed(kernel):
@@ -28,16 +28,19 @@ def layer_speed(kernel):
     x, error = torch.randn(1024, 2048, requires_grad=True), torch.randn(1024, 8192)
     layers = {"halo": halo, "torch's fp32": plain, "Trimtab's fp32": lambda x: floats.linear(x, plain.weight)}
     times = {name: [] for name in layers}
-    for name, layer in [*layers.items()] * 5:
+    for name, layer in [*layers.items()] * alternating.REPEATS:
         times[name].append(seconds(lambda layer=layer: torch.autograd.grad(layer(x), x, error), x.device))
-    ours, *theirs = (statistics.median(found) for found in times.values())
-    ratios = ", ".join(f"{time / ours:.2f}x {name}" for name, time in zip([*layers][1:], theirs, strict=True))
-    return f"Frozen 2048x8192 layer, 1,024 tokens, {halo.halo_report['kernel']}: {ours * 1e3:.0f} ms, {ratios}"
+    ours = times.pop("halo")
+    ratios = ", ".join(f"{alternating.ratio(theirs, ours)} {name}" for name, theirs in times.items())
+    return f"Frozen 2048x8192 layer, 1,024 tokens, {halo.halo_report['kernel']}: {ratios}"
 
 
-def step_speed(overrides, options):
+def step_speed(name, options):
     import trimtab
 
+    halo = {"quant": {"method": "halo", "kernel": options.kernel}}
+    ways = {"fp32": {}, "qlora": {"quant": {"method": "nf4"}}, "halo": halo}
+    overrides = (ways | {"halo-compiled": halo | {"train.compile": True}})[name]
     with tempfile.TemporaryDirectory() as scratch:
         recipe = {
             "task": "sft",
@@ -55,11 +58,6 @@ def step_speed(overrides, options):
     return statistics.fmean(b - a for a, b in pairwise(clock)), peak
 
 
-def in_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
@@ -68,18 +66,15 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=8, help="in a step")
     parser.add_argument("--only", nargs="+", default=["qlora", "halo", "halo-compiled"], help="beside fp32")
+    parser.add_argument("--repeats", type=int, default=alternating.REPEATS)
     options = parser.parse_args()
 
-    print(in_fresh_process(layer_speed, options.kernel), flush=True)
-    halo = {"quant": {"method": "halo", "kernel": options.kernel}}
-    ways = {"fp32": {}, "qlora": {"quant": {"method": "nf4"}}, "halo": halo}
-    ways["halo-compiled"] = halo | {"train.compile": True}
-    results = {}
-    for name in ("fp32", *options.only):
-        seconds, peak = results[name] = in_fresh_process(step_speed, ways[name], options)
-        speed, share = results["fp32"][0] / seconds, peak / results["fp32"][1]
+    print(alternating.in_fresh_process(layer_speed, options.kernel), flush=True)
+    times, peaks = alternating.by_measure(alternating.in_turns(step_speed, ("fp32", *options.only), options))
+    for name, own in times.items():
         print(
-            f"{name:<14} {seconds:.2f} s a LoRA step ({speed:.2f}x fp32), {peak:.2f} GB ({share:.2f}x)", flush=True
+            f"{name:<14} {statistics.median(own):.2f} s per LoRA step, {alternating.ratio(times['fp32'], own)} "
+            f"fp32's speed, {statistics.median(peaks[name]):.2f} GB"
         )
 
 

@@ -3,8 +3,8 @@
     python -m benchmarks.large_data ANSWERS.jsonl --rows 1000000
 
 Each chat has `--exchanges` of the file's prompts and answers. The model has SmolLM2's tokenizer and tiny random
-weights, so the memory is that of the libraries and the data. TRL's `SFTTrainer` prepares the smaller file, with
-one process per core. It reads Linux's /proc.
+weights, so the memory is that of the libraries and the data. TRL's `SFTTrainer` prepares a tenth of the rows in
+turns with Trimtab, with one process per core. It reads Linux's /proc.
 """
 
 import argparse
@@ -16,9 +16,12 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import psutil
+
+from benchmarks import alternating
 
 OURS = """
 import os, sys, time, align.training_inputs, align.training_job, trimtab
@@ -101,7 +104,7 @@ def time_turns(tokenizer, rows):
         return (time.process_time() - started) / len(chats)
 
     for turns, max_length in ((4, None), (16, None), (48, None), (48, 1024)):
-        short, long = (min(seconds(count, max_length) for _ in range(3)) for count in (turns, 10 * turns))
+        short, long = (min(seconds(own, max_length) for _ in range(3)) for own in (turns, 10 * turns))
         print(
             f"{10 * turns} turns, max_length {max_length}: {long * 1e3:.1f} ms, {long / short:.1f}x {turns} turns"
         )
@@ -117,26 +120,29 @@ def main():
     rows = [list(json.loads(line).values())[:2] for line in options.answers.read_text("utf-8").splitlines()]
 
     with tempfile.TemporaryDirectory() as name:
-        folder, first = Path(name), []
-        os.environ["TRIMTAB_CACHE"] = str(folder / "cache")
+        folder, outputs = Path(name), count()
         time_turns(save_model(options.model, model := folder / "model"), rows)
-        for count in (options.rows // 10, options.rows):
-            with (file := folder / f"{count}.jsonl").open("w", encoding="utf-8") as lines:
-                lines.writelines(
-                    json.dumps({"messages": chat(rows, options.exchanges, n)}) + "\n" for n in range(count)
-                )
-            print(f"{count:,} rows are {file.stat().st_size / 1e9:.2f} GB")
-            first.append(measure(f"First start, {count:,} rows", OURS, file, model, folder / f"first{count}"))
-            second = measure(f"Second start, {count:,} rows", OURS, file, model, folder / f"second{count}")
-            if count < options.rows:
-                theirs = measure(f"TRL, {count:,} rows", TRL, file, model, folder / "trl")
-        cached = sum(file.stat().st_size for file in (folder / "cache").glob("tokens-*/*/*"))
-    print(
-        f"The first start has {theirs / first[0]:.2f}x TRL's speed, and takes {first[1] / first[0]:.1f}x for 10x"
-    )
-    print(
-        f"the rows. The second takes {second / first[1]:.1%} of its time. Both caches hold {cached / 1e9:.1f} GB"
-    )
+
+        def write(size):
+            with (file := folder / f"{size}.jsonl").open("w", encoding="utf-8") as lines:
+                chats = (chat(rows, options.exchanges, number) for number in range(size))
+                lines.writelines(json.dumps({"messages": own}) + "\n" for own in chats)
+            print(f"{size:,} rows are {file.stat().st_size / 1e9:.2f} GB")
+            return file
+
+        def start(name, script, file, *, keeps_cache=False):
+            output = folder / f"run{next(outputs)}"
+            if not keeps_cache:
+                os.environ["TRIMTAB_CACHE"] = f"{output}-cache"
+            return measure(name, script, file, model, output)
+
+        small, times = write(options.rows // 10), {"First start": [], "TRL": []}
+        for _ in range(alternating.REPEATS):
+            for (name, own), script in zip(times.items(), (OURS, TRL), strict=True):
+                own.append(start(name, script, small))
+        print(f"The first start has {alternating.ratio(times['TRL'], times['First start'])} TRL's speed")
+        start("First start", OURS, large := write(options.rows))
+        start("Second start", OURS, large, keeps_cache=True)
 
 
 if __name__ == "__main__":

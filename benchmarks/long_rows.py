@@ -9,15 +9,17 @@ pass runs in a fresh process, and its memory is the growth of that process's pea
 import argparse
 import resource
 import time
+from functools import partial
+from statistics import median
 
-from benchmarks.halo_speed import in_fresh_process
+from benchmarks import alternating
 
 
 def peak():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts in KiB.
 
 
-def measure(packing, length, answers, layers):
+def measure(length, answers, packing, options):
     import numpy as np
     import torch
     from peft import LoraConfig, get_peft_model
@@ -31,7 +33,7 @@ def measure(packing, length, answers, layers):
 
     import_bitsandbytes()
     heap.release_when_freed(2**20)  # The peak is then that of live tensors, whatever gaps malloc would leave.
-    model = AutoModelForCausalLM.from_config(config_of("135M model", num_hidden_layers=layers))
+    model = AutoModelForCausalLM.from_config(config_of("135M model", num_hidden_layers=options.layers))
     scorer = Scorer(get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).train(), packing=packing)
     ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(answers, length), dtype=np.int32)
     scored = np.arange(length) >= length - length // 8
@@ -46,16 +48,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 16384])
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=alternating.REPEATS)
     options = parser.parse_args()
     for length in options.lengths:
         for name, answers in (("one answer", 1), ("a pair", 2)):
-            ours, theirs = (
-                in_fresh_process(measure, packing, length, answers, options.layers)
-                for packing in ("packed", "padded")
-            )
+            runs = alternating.in_turns(partial(measure, length, answers), ("packed", "padded"), options)
+            times, peaks = alternating.by_measure(runs)
             print(
-                f"{length:,} tokens, {name}: {ours[0]:.1f} s ({ours[0] / theirs[0]:.2f}x the padded path's time), "
-                f"{ours[1]:.2f} GB ({ours[1] / theirs[1]:.2f}x its memory)",
+                f"{length:,} tokens, {name}: {alternating.ratio(*times.values())} the padded path's time, and "
+                f"{median(peaks['packed']):.2f} GB, which is {alternating.ratio(*peaks.values())} its memory",
                 flush=True,
             )
 

@@ -8,11 +8,14 @@ Rows have an `input` to be called positive or negative. The peer's rows are sort
 import argparse
 import json
 import time
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks import alternating
 from lmbase.chat.config import ChatModelConfig
 from lmbase.chat.opening import open_model
 from lmbase.chat.requests import Request, Sampling
@@ -37,11 +40,6 @@ def plain(model, tokenizer, chats, size, max_tokens):
         replies = tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         texts.update(zip(batch, replies, strict=True))
     return [texts[index] for index in range(len(chats))]
-
-
-def timed(work):
-    started = time.perf_counter()
-    return work(), time.perf_counter() - started
 
 
 def main():
@@ -74,24 +72,25 @@ def main():
     plain(model.to(place["device"]), tokenizer, chats[:2], 2, options.max_tokens)
     print(f"{len(chats)} rows, and a system prompt of {len(tokenizer.encode(SYSTEM))} tokens")
 
-    best = float("inf")
-    for size in options.batches:
-        theirs, seconds = timed(lambda size=size: plain(model, tokenizer, chats, size, options.max_tokens))
-        best = min(best, seconds)
-        print(f"generate, batches of {size:<4} {len(chats) / seconds:5.1f} rows/s", flush=True)
-    ways = {
-        "whole replies": {},
-        "early stop": {"stop": metric.stop},
-        "likelihood": {"choices": tuple(metric.labels)},
+    peers = {
+        f"generate, batches of {size}": partial(plain, model, tokenizer, chats, size, options.max_tokens)
+        for size in options.batches
     }
-    for name, way in ways.items():
-        texts, seconds = timed(lambda way=way: reply(chats, **way))
-        pairs = list(zip(texts, theirs, strict=True))
+    ways = {"whole replies": {}, "early stop": {"stop": metric.stop}}
+    ways["likelihood"] = {"choices": tuple(metric.labels)}
+    contenders = peers | {f"Trimtab, {name}": partial(reply, chats, **way) for name, way in ways.items()}
+    texts, times = {}, {name: [] for name in contenders}
+    for name, work in [*contenders.items()] * alternating.REPEATS:
+        started = time.perf_counter()
+        texts[name] = work()
+        times[name].append(time.perf_counter() - started)
+    peer = min(peers, key=lambda name: median(times[name]))
+    for name, own in times.items():
+        pairs = list(zip(texts[name], texts[peer], strict=True))
         answers = sum(metric.read(a) == metric.read(b) for a, b in pairs)
         print(
-            f"Trimtab, {name:<16} {len(chats) / seconds:5.1f} rows/s, {best / seconds:.2f}x; the same text in "
-            f"{sum(a == b for a, b in pairs)}, the same answer in {answers}",
-            flush=True,
+            f"{name:<24} {len(chats) / median(own):5.1f} rows/s, {alternating.ratio(times[peer], own)}; "
+            f"the same text in {sum(a == b for a, b in pairs)}, the same answer in {answers}"
         )
 
 

@@ -239,7 +239,7 @@ def main():
     options = parser.parse_args()
 
     runs = alternating.in_turns(measure, options.only or CONTENDERS[options.task], options)
-    speeds, peaks = ({name: [own[at] for own in rows] for name, rows in runs.items()} for at in (0, 1))
+    speeds, peaks = alternating.by_measure(runs)
     peer = max(runs.keys() - set(OURS), key=lambda name: statistics.median(speeds[name]), default=None)
     for name in [name for name in runs if name in OURS and peer]:
         print(
