@@ -6,18 +6,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import trimtab
 from align.training.setup import TrainingSetup
 from attribution.labels.target import Target
 from lmbase.data.rows import Row
+from lmbase.devices import free_memory
 from lmbase.models.hub import locate_model
 from lmbase.runs import read_lines
 from tests import tiny
 from tests.test_gpu.card import DEVICE, PRECISION, needs_cuda
 from tests.test_lmbase.test_scorer import forest
 from trimtab.recipe.loading import load_recipe
+from trimtab.starter.model import MODELS
 
 QUERY = {"prompt": "Tell me about tea and more.", "completion": tiny.ANSWERS["curt"]}
 
@@ -182,3 +185,13 @@ def test_bilevel_gives_the_larger_weight_to_the_source_that_is_like_the_held_out
     run = trimtab.run({"task": "sweep", "recipe": base | {"samples": {"count": 0}}} | search)
     assert run.metrics["trials"][-1]["values"]["data.train.0.weight"] > 0.5
     assert run.winner.record["paths"]["precision"] == PRECISION
+
+
+def test_init_chooses_a_model_that_fits_this_gpu(recipe, command):
+    status, out, err = command("init", recipe["data"]["train"])
+    assert not status, err
+    Path("first.yaml").write_text(out, encoding="utf-8")
+    chosen = load_recipe("first.yaml")
+    needs = {(own.name, own.is_quantized): own.gigabytes for own in MODELS}
+    assert "fit this GPU" in out
+    assert 0 < needs[chosen.model, chosen.quant is not None] <= free_memory(torch.device(DEVICE)) / 2**30

@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
@@ -17,6 +18,7 @@ from lmbase.chat.requests import Reply
 from lmbase.data.messages import turn
 from lmbase.metrics import per_example
 from lmbase.runs import read_lines
+from lmbase.scoring.scorer import Scorer
 from tests import tiny
 from tests.server import completion, fault
 from tests.test_prompts import scripted
@@ -343,3 +345,16 @@ def test_a_run_of_an_objective_that_this_release_lacks_is_not_read_as_another(re
     (trained.path / "run.json").write_text(json.dumps(record))
     with pytest.raises(InputError, match="`task: later`"):
         evaluate(trained.path)
+
+
+def test_each_model_reads_a_row_once_for_both_its_loss_and_the_kl(recipe, monkeypatch):
+    trained, reads, lay_out = trimtab.run(recipe), Counter(), Scorer._laid_out
+
+    def counting(scorer, sequences):
+        reads.update(own.digest for own in sequences if len(own.ids) > 30)  # The probes are shorter.
+        return lay_out(scorer, sequences)
+
+    monkeypatch.setattr(Scorer, "_laid_out", counting)
+    rows = [{"prompt": "Tell me about tea. " * 9, "completion": answer} for answer in ("Yes", "No")]
+    assert evaluate(trained.path, data=data(rows), samples={"count": 0}).metrics["eval"]["kl"] > 0
+    assert list(reads.values()) == [2, 2]
