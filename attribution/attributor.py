@@ -214,8 +214,8 @@ class Attributor:
         if denied := sum(query.is_only_extended for query in asked):
             log.warning(
                 f"In {denied} of {len(asked)} queries, the second answer only adds words to the first. The "
-                "first one's own words then cancel out, so the top rows may have nothing to do with it. Give the "
-                "right fact as the second answer, rather than a denial of the wrong one"
+                "first one's own words then cancel out, so the top rows may have nothing to do with it. If it "
+                "is meant as a correction, give the right fact rather than a denial of the wrong one"
             )
         for start in range(0, len(asked), step):
             for number, scored in enumerate(self._scored(asked[start : start + step]), start + 1):

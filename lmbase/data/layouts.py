@@ -59,7 +59,8 @@ def _text(value: Any, name: str) -> str:
     if type(value) is int:  # An answer such as 42. For a float or a boolean, the original spelling is unknown.
         return str(value)
     if not isinstance(value, str):
-        raise RowError(f"`{name}` is a {type(value).__name__}, but must be text")
+        fix = ". Put it in quotes, as the model should write it" * isinstance(value, bool | float)
+        raise RowError(f"`{name}` is a {type(value).__name__}, but must be text{fix}")
     return value
 
 

@@ -200,7 +200,7 @@ def test_a_sweep_goes_on_after_a_fix_and_refuses_an_edit_between_trials(project,
 def test_a_sweep_does_not_rank_different_rewards_by_their_values(project):
     project(**rewarded({"function": "checks.py:surplus"}))
     sweep = {"task": "sweep", "recipe": "p/r.yaml", "space": {"reward.weight": [1, 2]}, "maximize": "eval.reward"}
-    with pytest.raises(InputError, match=r"different scale for each value of `reward\.weight`"):
+    with pytest.raises(InputError, match=r"`reward\.weight` cannot be searched"):
         trimtab.run(sweep | {"output": "sweep"})
 
 

@@ -1,6 +1,5 @@
 """The metrics that a sweep optimizes or limits. Each is a dotted key of a trial's `metrics.json`."""
 
-from itertools import product
 
 from align.config import TrainingRecipe
 from align.objectives.table import OBJECTIVES
@@ -21,10 +20,11 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
     if goal and goal.better == (-1 if sweep.maximize else 1):
         other = "minimize" if sweep.maximize else "maximize"
         raise InputError(f"This sweep would search for the worst `{sweep.goal}`. Did you mean `{other}`?")
-    for key, name in product(sweep.space, sweep.metrics):
-        if key.partition(".")[0] == name.rpartition(".")[2] == "reward":
+    uses_reward = isinstance(trial, TrainingRecipe) or any(m.rpartition(".")[2] == "reward" for m in sweep.metrics)
+    for key in sweep.space:
+        if uses_reward and key.partition(".")[0] == "reward":
             raise InputError(
-                f"`{name}` has a different scale for each value of `{key}`, so it cannot compare the trials. Run "
+                f"`{key}` cannot be searched, because each trial would be measured by a different reward. Run "
                 "each value by itself, evaluate each run with the same `reward`, and compare those evaluations."
             )
     if not isinstance(trial, TrainingRecipe):
@@ -38,10 +38,6 @@ def check(sweep: SweepRecipe, trial: Recipe) -> None:
         raise InputError(
             "`loss.pairs` cannot be searched, because it also decides which held-out pairs are measured. Train "
             "each model, run `task: evaluate` on each with `data.kind: rankings`, and compare those runs."
-        )
-    for key in (key for key in sweep.space if key.partition(".")[0] == "reward"):
-        raise InputError(
-            f"`{key}` cannot be searched, because each trial would be measured by a different reward."
         )
     if "data.label_threshold" in sweep.space:
         raise InputError(

@@ -146,4 +146,9 @@ def number(value: Any, name: str) -> float:
             return found
     except (TypeError, ValueError, OverflowError):
         pass
+    if name in ("vote", "comparison"):
+        raise UnreadableRating(
+            f"a {name} is {quoted(value, 20)}, not a number",
+            "Write 1 where the first candidate wins, 2 where the second does, and 0 for a tie.",
+        )
     raise UnreadableRating(f"a {name} is {quoted(value, 20)}, not a number such as 4.5")

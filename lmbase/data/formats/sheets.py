@@ -29,7 +29,10 @@ def _header(rows: Sequence[Sequence[str]], path: Path) -> int:
     named = [[field_key(name) for name in row if name.strip()] for row in rows]
     possible = [at for at, names in enumerate(named) if len(names) >= 2 or _ALONE.intersection(names)]
     if not possible:
-        raise InputError(f"{path} has no header. Start it with the column names, such as `prompt,completion`.")
+        raise InputError(
+            f"{path} has no header. Start it with the column names, such as `prompt,completion`. A file with only "
+            "one column must call it `prompt` or `text`."
+        )
     # A comma in a title has a space after it, unlike those of the names below it.
     is_title = len(possible) > 1 and _is_spaced(rows[possible[0]]) and not _is_spaced(rows[possible[1]])
     is_title = is_title and all(re.fullmatch(r"[^\W\d][\w -]{0,39}", name) for name in named[possible[1]])
