@@ -20,6 +20,10 @@ def release_freed() -> None:
 @contextmanager
 def collecting_only_new() -> Iterator[None]:
     """The garbage collector skips the objects that exist now. Those of the imports take it most of a second."""
+    if gc.get_freeze_count():  # The caller's program has frozen its own, and they must stay so.
+        yield
+        return
+    gc.collect()
     gc.freeze()
     try:
         yield

@@ -50,11 +50,11 @@ def linear_of_few(x: Tensor, weight: Tensor) -> Tensor:
 @cache
 def _few_rows() -> int:
     """On Intel's chips, that gain turns into a loss between 32 and 64 rows."""
-    return 96 if _is_amd() else 48
+    return 48 if _is_made_by("Intel") else 96
 
 
-def _is_amd() -> bool:
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+def _is_made_by(maker: str) -> bool:
+    return maker in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _can_speed_up(weight: Tensor) -> bool:
@@ -84,7 +84,7 @@ _opaque_product.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.s
 @cache
 def _onednn_is_faster() -> bool:
     """MKL leaves AVX-512 unused on AMD's chips. oneDNN leads by about 1.3x on Zen 4, and by 2x on Zen 5."""
-    is_suited = _is_amd() and torch.cpu.get_capabilities().get("avx512_f", False)
+    is_suited = _is_made_by("AMD") and torch.cpu.get_capabilities().get("avx512_f", False)
     return bool(is_suited and torch.backends.mkldnn.is_available())
 
 

@@ -31,7 +31,8 @@ def with_predictions(
     if not scorer.packed:  # Its predictions may be whole logits, so those are made lazily.
         return of_rows(model, rows, progress), predictions(scorer, pieces)
     found = list(counted(predictions(scorer, pieces), rows, progress))
-    return _finite(model, rows, scorer.logps_of(list(chain.from_iterable(found)), sequences_of(pieces))), found
+    of_sequence = dict(zip(sequences_of(pieces), chain.from_iterable(found), strict=True))
+    return _finite(model, rows, scorer.logps_from(of_sequence, pieces)), found
 
 
 def counted(

@@ -175,7 +175,7 @@ def _blocks(
 
 
 def _tokens_at(states: Tensor, index: Tensor) -> Tensor:
-    """`states.index_select(2, index)`, in the order in which `RowCache` holds them."""
+    """`states.index_select(2, index)` for a batch of one row, in the order in which `RowCache` holds them."""
     return states[0].transpose(0, 1).index_select(0, index).transpose(0, 1)[None]
 
 

@@ -6,7 +6,7 @@ The output head then runs only where a token is scored, a chunk at a time, so fu
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -299,15 +299,21 @@ class Scorer(nn.Module):
             states, to_logits = self._predictions(self._laid_out(sequences))
         return [Predictions(part, to_logits) for part in states.split([s.count for s in sequences])]
 
-    def logps_of(self, predictions: Sequence[Predictions], sequences: Sequence[Tokens]) -> list[Tensor]:
+    def logps_from(self, predicted: Mapping[Tokens, Predictions], rows: Sequence[Row]) -> list[Tensor]:
         """What `logps` gives, from the hidden states that `predict` gave on the packed path."""
-        hidden = torch.cat([own.states for own in predictions])
-        targets = self._tensor(np.concatenate([sequence.ids[sequence.loss_mask] for sequence in sequences]))
+
+        def score(batch: list[Row]) -> Sequence[Tensor]:
+            sequences, model = sequences_of(batch), self._causal_lm
+            hidden = torch.cat([predicted[sequence].states for sequence in sequences])
+            targets = self._tensor(np.concatenate([sequence.ids[sequence.loss_mask] for sequence in sequences]))
+            scores = head_scores(model, hidden, targets, False, self.logit_chunk, False, self.temperature)
+            return scores[:, 0].contiguous().split([sequence.count for sequence in sequences])  # type: ignore[no-any-return]
+
+        found: dict[Tokens, Tensor] = {}
         with self.evaluating(), self.engaged(), self._autocasting():
-            scores = head_scores(
-                self._causal_lm, hidden, targets, False, self.logit_chunk, False, self.temperature
-            )
-        return list(scores[:, 0].contiguous().split([sequence.count for sequence in sequences]))
+            for batch, scores in self.in_batches(rows, score, alone=True):
+                found.update(zip(sequences_of(batch), scores, strict=True))
+        return [found[sequence] for sequence in sequences_of(rows)]
 
     def _laid_out(self, sequences: Sequence[Tokens]) -> "_Batch":
         arrays: Any = (
