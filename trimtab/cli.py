@@ -189,7 +189,7 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe or file 
 
 @app.command()
 def chat(
-    run: Annotated[Path, typer.Argument(help="The folder of a finished run, or of an export.")],
+    run: Annotated[Path, typer.Argument(help="A finished run, an export, or a model's folder or Hub name.")],
     system: Annotated[str | None, typer.Option(help="A system prompt to use instead of the run's own.")] = None,
     temperature: Annotated[
         float, typer.Option(min=0, help="The sampling temperature. 0 is greedy decoding.")
@@ -197,7 +197,7 @@ def chat(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The maximum number of tokens in an answer.")] = 256,
     trust_remote_code: Trust = False,
 ) -> None:
-    """Chat with a run's model, an export, or the system prompt that a run found. Each line is one message."""
+    """Chat with a model, or under the system prompt that a run found. Each line is one message."""
     from trimtab.commands import chat
 
     chat.chat(run, chat.ChatOptions(system, temperature, max_new_tokens, trust_remote_code))

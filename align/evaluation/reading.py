@@ -1,10 +1,13 @@
 """Which kind of data an evaluation reads a file as. The same file may hold completions, pairs and a ranking."""
 
+import json
 from functools import partial
 
 from align.config import TrainingRecipe
 from align.evaluation.config import EvalData
 from align.objectives.table import objective_of
+from lmbase.data.config import named_in
+from lmbase.data.records import field_key
 from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, PROMPTS, RANKINGS, DataKind
 from lmbase.data.splits import check_threshold
 from lmbase.data.tables import Table
@@ -34,6 +37,18 @@ def read_table(data: EvalData, trained: TrainingRecipe | None, *, has_reward: bo
     except InputError:
         return as_prompts()
     return table if all(map(table.has_answer, table.records)) else as_prompts()
+
+
+def note_unmapped(table: Table, data: EvalData, trained: TrainingRecipe) -> None:
+    """Another file may have other fields, so it does not inherit the run's `data.columns`."""
+    columns = {ours: theirs for ours, theirs in trained.data.columns.items() if ours != "ignore"}
+    mapped = {field_key(name) for theirs in columns.values() for name in named_in(theirs)}
+    unread = [name for name in table.unread if field_key(name) in mapped]
+    if unread and not (data.columns or data.prompt_template):
+        table.doubts.append(
+            f"the run was trained on {', '.join(map(repr, unread))}, which this evaluation does not read; to read "
+            f"the file as the run did, set `data.columns: {json.dumps(columns, ensure_ascii=False)}`"
+        )
 
 
 def _with_answers(data: EvalData, trained: TrainingRecipe | None) -> Table:

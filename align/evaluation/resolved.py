@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from align.evaluation.config import RUBRIC, AnswersConfig, EvalData, EvaluateRecipe
 from align.evaluation.overlap import trained_prompts
-from align.evaluation.reading import asked_kind, read_table
+from align.evaluation.reading import asked_kind, note_unmapped, read_table
 from align.training_run import TrainingRun
 from lmbase.chat.config import ChatModelConfig, as_section
 from lmbase.chat.requests import Sampling
@@ -65,6 +65,8 @@ class ResolvedEvaluation:
         self.data = data = self._data(recipe.data)
         trained = self.trained and self.trained.recipe
         self.table = read_table(data, trained, has_reward=bool(recipe.reward)) if data.eval else None
+        if self.table and trained:
+            note_unmapped(self.table, data, trained)
         # Without a table, the rows are those that the training run held out.
         self.has_rows = bool(self.table or (self.trained and "eval" in self.trained.run.metrics))
         self._check()

@@ -31,7 +31,9 @@ def plan_gguf(kind: str, checkout: Path | None) -> GgufPlan:
     kind, converter = kind.upper(), _find(_CONVERTER, checkout)
     if not converter:
         raise InputError(
-            f"--gguf needs llama.cpp's {_CONVERTER}, which is part of its source. Get it with `git clone "
+            f"{checkout} has no {_CONVERTER}. "
+            * bool(checkout)
+            + f"--gguf needs llama.cpp's {_CONVERTER}, which is part of its source. Get it with `git clone "
             "https://github.com/ggml-org/llama.cpp` and `pip install sentencepiece protobuf`, then add "
             "`--llama-cpp llama.cpp`. Ollama can also import an export without --gguf."
         )

@@ -155,10 +155,12 @@ class DataReport:
             )
         fields = ", ".join(map(repr, self.schema.fields[:20]))
         fix = f"raise `max_dropped` (now {max_dropped:g}) to continue without them"
+        is_too_long = all("`max_length`" in note.reason for note in self.dropped)
+        first = "Raise `data.max_length`" if is_too_long else "Fix the rows"
         raise InputError(
             f"{self.schema.source}: {len(self.dropped)} of {self.read} rows cannot be used."
             f"{commonest(self.dropped)}\nThe fields are {fields}, read in the layout '{self.schema.layout}'. "
-            f"Fix the rows, or {fix if self.rows else 'map the right fields in `data.columns`'}."
+            f"{first}, or {fix if self.rows else 'map the right fields in `data.columns`'}."
         )
 
 

@@ -27,6 +27,8 @@ _METRICS = [name for name in TASK_METRICS if name not in _NOT_PER_REPLY]
 def _check_metric(key: str, name: str) -> None:
     if name in _NOT_PER_REPLY:
         raise SettingError(key, f"is `{name}`, {_NOT_PER_REPLY[name]}")
+    if name.endswith(".py"):
+        raise SettingError(key, f"names a file, but not a function in it. Write `{name}:FUNCTION`.")
     if name not in _METRICS:
         raise SettingError(
             key,

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from lmbase.errors import InputError, first_line
+from lmbase.errors import InputError, first_line, suggest
 from lmbase.runs.moves import SUPERSEDED as SUPERSEDED
 from lmbase.runs.moves import Whereabouts
 from lmbase.runs.ownership import Written, check_own, is_own, sizes_in, written_in
@@ -48,7 +48,10 @@ class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
         if not is_run(self.path):
-            raise InputError(f"{path} is not a run: it has no {_RECORD}. Give a recipe's `output` folder.")
+            why = f"it has no {_RECORD}" if self.path.exists() else "it does not exist"
+            why = "it is a file" if self.path.is_file() else why
+            hint = suggest(self.path.name, (own.parent.name for own in self.path.parent.glob(f"*/{_RECORD}")))
+            raise InputError(f"{path} is not a run: {why}. Give a recipe's `output` folder.{hint}")
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -82,7 +85,10 @@ class Run:
         path = self._result("model")
         if path.is_dir() and not is_run(path):  # A pipeline may have a stage of that name.
             return path
-        fix = "one of its stages" if "stages" in self.metrics else "the model that it used"
+        used = self.record.get("recipe", {}).get("model")
+        used = used.get("name") if isinstance(used, dict) and not used.get("base_url") else used
+        fix = "the model that it used" + f", {used}" * isinstance(used, str)
+        fix = "one of its stages" if "stages" in self.metrics else fix
         fix = f"its winner, {self.winner.path}" if "winner" in self.metrics else fix
         raise InputError(f"{self.path} is a run of task {self.task}, and its result is not a model. Name {fix}.")
 

@@ -52,6 +52,8 @@ def commands_of(page):
 def test_from_a_spreadsheet_to_ollama(tmp_path):
     *local, served = commands_of("spreadsheet-to-ollama.md")
     assert "negative" in list(map(shell, local))
+    accuracy = trimtab.Run("runs/accuracy").metrics
+    assert accuracy["eval"]["reward"] > max(accuracy["reference"]["reward"], 0.6)
     with consumers.ollama(tmp_path) as (url, _):
         assert shell(served, OLLAMA_HOST=url, HOME=str(tmp_path)) == "positive"
 

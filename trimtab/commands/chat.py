@@ -27,17 +27,25 @@ class ChatOptions(NamedTuple):
 
 def chat(folder: Path, options: ChatOptions) -> None:
     if export := runs.export_record(folder):
-        _with_model(folder, options, has_turns=export.get("has_turns", True))
+        _with_model(folder.absolute(), options, has_turns=export.get("has_turns", True))
+    elif _is_other_model(folder):
+        _with_model(folder, options, has_turns=True)
     elif (run := Run(folder)).task == "prompts":
         _under_prompt(run, options)
     else:
         _ = run.model_path  # It refuses a run that has not finished, or that made no model.
-        _with_model(folder, options, has_turns=runs.has_turns(run))
+        _with_model(folder.absolute(), options, has_turns=runs.has_turns(run))
+
+
+def _is_other_model(path: Path) -> bool:
+    """A model's folder or Hub name. If the folder `runs` exists, `runs/name` is a mistyped run."""
+    is_on_hub = len(path.parts) == 2 and not path.parent.exists()
+    return is_on_hub or ((path / "config.json").is_file() and not runs.run_of_model(str(path)))
 
 
 def _with_model(folder: Path, options: ChatOptions, *, has_turns: bool) -> None:
     runs.check_system(options.system, is_chat_model=has_turns)
-    source = locate_model(str(folder.absolute()), trust_remote_code=options.trust_remote_code)
+    source = locate_model(folder.as_posix(), trust_remote_code=options.trust_remote_code)
 
     from transformers import TextStreamer
 

@@ -28,7 +28,7 @@ def show_selected(rows: Sequence[Mapping[str, Any]], action: str, queries: Seque
         ": " + ", ".join(f"{count:,} from {name}" for name, count in files.most_common()) if len(files) > 1 else ""
     )
     if unmatched := sum(not query["stands_out"] for query in queries):
-        text += f". For {unmatched:,} of the queries, no row stands out"
+        text += f". For {'it' if len(queries) == 1 else f'{unmatched:,} of them'}, no row stands out"
     out.print(inert(f"{text}."), soft_wrap=True)
 
 

@@ -25,7 +25,8 @@ def show_training_results(run: Run) -> None:
     if "reward" in (change := metrics.get("change", {})):
         say(f"The held-out reward changed by {number(change['reward'], change['reward_interval'])}.")
     train = metrics["train"]
-    summary = f"Trained for {train['steps']} steps on {train['rows']} rows in {duration(train['seconds'])}."
+    steps = f"{train['steps']} step" + "s" * (train["steps"] != 1)
+    summary = f"Trained for {steps} on {train['rows']} rows in {duration(train['seconds'])}."
     say(f"{summary}{kept_step(run)} The model is in {run.model_path}")
 
 

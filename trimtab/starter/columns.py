@@ -1,7 +1,7 @@
 """Guesses which fields are the prompt and the answers, in a file whose names no layout has."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lmbase.data.config import Columns
 from lmbase.data.records import Fields, field_key
@@ -16,7 +16,7 @@ _CLASSES, _TOPICS = "label class sentiment", "category intent topic"
 _BETTER = "chosen good better best right correct corrected ideal preferred positive matching accepted"
 _WORSE = "rejected bad worse worst wrong incorrect hallucinated negative not"
 _ID = re.compile(r"(.*[\W_])?(id|uuid|index|date|time|timestamp|url)|unnamed.*|", re.IGNORECASE)
-_LONGEST_NAME = 4  # words. A longer one is likely to be the first row of a file without a header.
+_LONGEST_NAME = 4  # words
 
 
 def guess_columns(rows: Sequence[Fields], *, has_layout: bool) -> Columns:
@@ -30,7 +30,7 @@ def guess_columns(rows: Sequence[Fields], *, has_layout: bool) -> Columns:
     prompts = [name for name in _named(filled, _PROMPTS) if name not in answers]
     if len(prompts) == len(answers) == 1:
         return {"prompt": prompts[0], "completion": answers[0]}
-    if has_layout or len(texts) != 2 or any(len(name.split()) > _LONGEST_NAME for name in texts):
+    if has_layout or len(texts) != 2 or look_like_a_row(texts):
         return {}
     # Two texts and a class, as in entailment, are not a prompt and its answer.
     label = likely_label(rows)
@@ -40,6 +40,11 @@ def guess_columns(rows: Sequence[Fields], *, has_layout: bool) -> Columns:
     if first in answers or second in prompts:
         first, second = second, first
     return {"prompt": first, "completion": second}
+
+
+def look_like_a_row(names: Iterable[str]) -> bool:
+    """Whether these field names are likely to be the first row of a file without a header."""
+    return any(len(str(name).split()) > _LONGEST_NAME for name in names)
 
 
 def _pair(texts: Sequence[str], worse: Sequence[str]) -> Columns:

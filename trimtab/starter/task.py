@@ -11,7 +11,7 @@ from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, PROMPTS, RANKIN
 from lmbase.data.schemas.files import SAMPLE
 from lmbase.data.tables import Table
 from lmbase.errors import InputError, LeftOut, RowError
-from trimtab.starter.columns import free_texts, guess_columns
+from trimtab.starter.columns import free_texts, guess_columns, look_like_a_row
 from trimtab.starter.ratings import Judgements
 
 KINDS = {"sft": COMPLETIONS, "bpo": PREFERENCES, "kto": LABELLED, "online": PROMPTS, "generate": PROMPTS}
@@ -84,10 +84,14 @@ class FirstRows:
         except InputError:
             if columns:  # The error is then about them.
                 raise
-            fields = ", ".join(map(repr, list(dict.fromkeys(name for row in self._rows for name in row))[:20]))
+            names = list(dict.fromkeys(name for row in self._rows for name in row))[:20]
+            fields = ", ".join(map(repr, names))
+            header = "If that is its first row, add a header such as `prompt,completion`. " * look_like_a_row(
+                names
+            )
             raise InputError(
                 f"It is not clear which fields of {self._source} are the prompt and the answer. Its fields are: "
-                f"{fields or 'none'}. {_HOW_TO_NAME.rstrip()}"
+                f"{fields or 'none'}. {header}{_HOW_TO_NAME.rstrip()}"
             ) from None
 
     def _has_single_answers(self) -> bool:
@@ -127,7 +131,8 @@ class FirstRows:
         return None
 
     def _ways_to_label(self, columns: Columns) -> Iterator[tuple[Columns, float | None]]:
-        if name := str(columns.get("label", "")) or self._judgements.likely_field():
+        name = str(columns.get("label", "")) or self._judgements.likely_field()
+        if name and field_key(name) != field_key(str(columns.get("completion", ""))):
             named: Columns = columns | {"label": name}
             yield named, None
             yield named, self._judgements.lowest_good(name)

@@ -1,6 +1,5 @@
 """The metrics that a sweep optimizes or limits. Each is a dotted key of a trial's `metrics.json`."""
 
-
 from align.config import TrainingRecipe
 from align.objectives.table import OBJECTIVES
 from lmbase.errors import InputError, suggest

@@ -19,7 +19,7 @@ from lmbase.data.messages import is_transcript
 from lmbase.data.records import Record, field_key
 from lmbase.data.rows import COMPLETIONS, LABELLED, PREFERENCES, RANKINGS, DataKind
 from lmbase.data.schemas.fields import FieldMapping
-from lmbase.data.verdicts.labels import FileLabels, likely_label
+from lmbase.data.verdicts.labels import FileLabels, likely_label_beside_answers
 from lmbase.data.verdicts.rows import FileVerdicts, is_class
 from lmbase.data.verdicts.spellings import is_guess
 from lmbase.errors import InputError, suggest
@@ -184,7 +184,8 @@ class FileSchema:
         )
         if not (layout := self._best_fit(_layouts_of(COMPLETIONS))):
             return advice
-        if layout in _ANSWERS and (named := self.fields.columns.get("label") or likely_label(self._mapped)):
+        named = self.fields.columns.get("label") or likely_label_beside_answers(self._mapped)
+        if layout in _ANSWERS and named:
             return (
                 f"These rows have one answer each, with a label in `{named}`, so they suit `task: kto`. {advice}"
             )

@@ -103,7 +103,7 @@ class FileLabels:
                 f"Name one, as in `data.columns.label: {names[0]}`."
             )
         if not names:
-            self._likely = likely_label(first_rows)
+            self._likely = likely_label_beside_answers(first_rows)
             self.doubts.append(f"{self._file} has no labels, so none of its rows is used")
             return
         [self.field] = names
@@ -258,6 +258,16 @@ def likely_label(rows: Sequence[Fields]) -> str | None:
         if is_rating or {True, False} <= {meaning(value) for value in values if as_number(value) is None}:
             return name
     return None
+
+
+def likely_label_beside_answers(mapped: Sequence[Fields]) -> str | None:
+    """An answer such as `positive` looks like a label, under Trimtab's name for it and under the file's own."""
+    answers = [name for name in _TEXTS if all(row.get(name) in _answers_in(row) for row in mapped)]
+    return likely_label([{name: row[name] for name in row if name not in answers} for row in mapped])
+
+
+def _answers_in(row: Fields) -> list[Any]:
+    return [None, row.get("completion"), row.get("output")]
 
 
 def _either(up: Any, down: Any) -> Any:
