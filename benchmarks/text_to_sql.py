@@ -9,6 +9,7 @@ from the prompts of the others. A query is right if it returns what the row's ow
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,7 @@ def stages(options):
     if not (gguf := folder / "export" / "model-Q8_0.gguf").exists():
         flags = ["--to", gguf.parent, "--gguf", "Q8_0", "--llama-cpp", consumers.folder("llama.cpp")]
         subprocess.run([sys.executable, "-m", "trimtab", "export", online, *flags], check=True)
+    shutil.rmtree(folder / "served-answers", ignore_errors=True)  # They belong to another port.
     with consumers.llama_server(os.fspath(gguf)) as url:
         yield "served", {"name": "sql", "base_url": f"{url}/v1"}
 

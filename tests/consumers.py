@@ -56,7 +56,7 @@ def _serving(command, health, environment=None):
 def llama_server(gguf):
     """Yields its URL."""
     url = f"http://127.0.0.1:{(port := _free_port())}"
-    options = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "512", "--threads", "1", "--offline"]
+    options = ["--host", "127.0.0.1", "--port", str(port), "--ctx-size", "2048", "--threads", "1", "--offline"]
     with _serving([program("llama-server"), "--model", gguf, "--jinja", *options], f"{url}/health"):
         yield url
 
