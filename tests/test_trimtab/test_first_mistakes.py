@@ -77,8 +77,3 @@ def test_the_model_that_a_run_used_can_be_chatted_with(classifier, command):
     status, out, err = command("chat", named, "--max-new-tokens", "3", stdin="tea")
     [row] = read_lines(run, "generations.jsonl")
     assert (status, out.strip()) == (0, inert(row["candidates"][0]).strip()), err
-
-
-def test_a_reward_file_without_a_function_says_where_the_name_goes(classifier):
-    with pytest.raises(InputError, match=r"`checks\.py:FUNCTION`"):
-        trimtab.run(classifier | {"task": "online", "reward": "checks.py"})

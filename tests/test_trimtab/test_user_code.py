@@ -253,7 +253,7 @@ def test_a_bundled_recipe_finds_its_code_beside_it_and_so_does_a_printed_copy(mo
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"reward": "checks.py"}, "line 6: `reward` is 'checks.py', which is neither a function such as"),
+        ({"reward": "checks.py"}, "line 6: `reward` names a file, but not a function in it. Write `checks.py:"),
         ({"reward": ["exact", "exact_match"]}, "`reward.1` is 'exact_match'.*Did you mean `exact`"),
         ({"reward": [{"metric": "exact", "wieght": 2}]}, "`reward.0.wieght` is not a key. Did you mean `weight`"),
         ({"reward": {"metric": "exact", "pattern": "a"}}, "`reward.pattern` has no effect"),
