@@ -30,10 +30,9 @@ def plan_gguf(kind: str, checkout: Path | None) -> GgufPlan:
     """The tools are looked for in `checkout`, llama.cpp's source folder, and then on the PATH."""
     kind, converter = kind.upper(), _find(_CONVERTER, checkout)
     if not converter:
+        found = f"{checkout} has no {_CONVERTER}. " if checkout else ""
         raise InputError(
-            f"{checkout} has no {_CONVERTER}. "
-            * bool(checkout)
-            + f"--gguf needs llama.cpp's {_CONVERTER}, which is part of its source. Get it with `git clone "
+            f"{found}--gguf needs llama.cpp's {_CONVERTER}, which is part of its source. Get it with `git clone "
             "https://github.com/ggml-org/llama.cpp` and `pip install sentencepiece protobuf`, then add "
             "`--llama-cpp llama.cpp`. Ollama can also import an export without --gguf."
         )

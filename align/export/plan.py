@@ -103,7 +103,7 @@ def _step(run: Run, named: str) -> int:
     steps = sorted(int(number) for number in numbers if number.isdecimal())
     if (number := Path(named).name.removeprefix("checkpoint-")) in map(str, steps):
         return int(number)
-    kept = f"The steps with one are: {', '.join(map(str, steps))}." if steps else "It has none."
+    kept = f"Its saved steps are: {', '.join(map(str, steps))}." if steps else "It has none."
     raise InputError(
         f"{run.path} has no checkpoint {named}. {kept} `train.save_steps` and `train.save_total_limit` decide "
         "which ones a run keeps."

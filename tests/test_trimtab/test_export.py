@@ -204,7 +204,7 @@ def test_a_checkpoint_of_an_unfinished_run_is_the_model_of_that_step(command, re
     interrupt(2)
     with pytest.raises(KeyboardInterrupt):
         trimtab.run(recipe, constant | {"train.save_steps": 1})
-    assert "The steps with one are: 1, 2" in command("export", "run", "--to", "out", "--checkpoint", "3")[2]
+    assert "Its saved steps are: 1, 2" in command("export", "run", "--to", "out", "--checkpoint", "3")[2]
     assert not command("export", "run", "--to", "out", "--checkpoint", "checkpoint-1")[0]
     assert not command("export", "short", "--to", "twin")[0]
     torch.testing.assert_close(families.tensors_in("out"), families.tensors_in("twin"))

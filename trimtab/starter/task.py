@@ -17,6 +17,7 @@ from trimtab.starter.ratings import Judgements
 KINDS = {"sft": COMPLETIONS, "bpo": PREFERENCES, "kto": LABELLED, "online": PROMPTS, "generate": PROMPTS}
 _ANY = (PREFERENCES, COMPLETIONS, PROMPTS)
 _DOCUMENTS = "plain text"  # the layout
+_ADD_A_HEADER = "If that is its first row, add a header such as `prompt,completion`. "
 _HOW_TO_NAME = (
     "Name them in overrides: `data.columns.prompt=FIELD`, and then one of these.\n"
     "  For one answer: data.columns.completion=FIELD\n"
@@ -86,9 +87,7 @@ class FirstRows:
                 raise
             names = list(dict.fromkeys(name for row in self._rows for name in row))[:20]
             fields = ", ".join(map(repr, names))
-            header = "If that is its first row, add a header such as `prompt,completion`. " * look_like_a_row(
-                names
-            )
+            header = _ADD_A_HEADER if look_like_a_row(names) else ""
             raise InputError(
                 f"It is not clear which fields of {self._source} are the prompt and the answer. Its fields are: "
                 f"{fields or 'none'}. {header}{_HOW_TO_NAME.rstrip()}"

@@ -31,7 +31,7 @@ def _header(rows: Sequence[Sequence[str]], path: Path) -> int:
     if not possible:
         raise InputError(
             f"{path} has no header. Start it with the column names, such as `prompt,completion`. A file with only "
-            "one column must call it `prompt` or `text`."
+            "one column needs a known name, such as `prompt` or `text`."
         )
     # A comma in a title has a space after it, unlike those of the names below it.
     is_title = len(possible) > 1 and _is_spaced(rows[possible[0]]) and not _is_spaced(rows[possible[1]])
